@@ -1,0 +1,168 @@
+"""MSGeNConfig: the network's sizes, the paper's variants and the training recipe."""
+
+from typing import Any
+
+from huggingface_hub.dataclasses import strict
+from transformers import PreTrainedConfig, ResNetConfig
+
+# What the default recipe adds to the paper: (the default recipe's value, the paper's).
+ADDITIONS: dict[str, tuple[Any, Any]] = {
+    "attention_loss_weight": (1.0, 0.0),
+    "use_fourier_features": (True, False),
+    "scale_pointer_attention": (True, False),
+    "use_box_prior": (True, False),
+    "residual_heads": (True, False),
+}
+
+# The template in BART's vocabulary. `MSGeNProcessor.config_settings()` gives it for any tokenizer.
+BART_TEMPLATE = {
+    "explanation_opening": [10105],
+    "answer_separator": [4, 31652, 35],
+    "answer_opening": [33683, 35],
+    "explanation_separator": [4, 3047],
+    "direct_prompt": [2, 33683, 7478, 2],
+}
+
+
+@strict
+class MSGeNConfig(PreTrainedConfig):
+    """With no arguments: the paper's sizes at 384 px, order beta, and the default recipe.
+
+    Args:
+        vision_config: The ResNet. The fusion layers read the last of its `out_features`; if it names earlier stages
+            too, the Pointer gets a finer grid that sums them all. Defaults to three stages of ResNet-50.
+        image_size: The side of the square input, in pixels.
+        freeze_batch_norm: Keep the ResNet's batch statistics fixed. Turn it off to train a ResNet from scratch.
+        vocab_size: All ids: the words, then the label marker, then the `num_bins` coordinates.
+        head_dim_multiplier: The hidden width of the Speaker and the Pointer, as a multiple of `d_model`.
+        order: `"beta"` explains and then answers; `"alpha"` answers first.
+        use_box_labels: `False` is the paper's "w/o cls": boxes have no labels.
+        use_pointer: `False` is the paper's "w/o π": no Selector or Pointer, and the Speaker writes coordinates.
+        direct_task: `True` answers without explaining, whatever the prompt.
+        gumbel_temperature: τ of equation 4.
+        word_loss_weight, coordinate_loss_weight: The weights w of equation 9.
+        recipe: `"paper"` is the paper's equations and loss alone. `"default"` turns on the five settings below, each
+            of which can be set by itself.
+        attention_loss_weight: The weight of a loss that draws the Pointer's attention to the box.
+        use_fourier_features: Build coordinate rows and patch positions from sinusoids, so near values are alike.
+        scale_pointer_attention: Divide the scores of equation 6 by √d.
+        use_box_prior: Centre the coordinate logits on the extent of the Pointer's attention.
+        residual_heads: The Speaker and the Pointer add to the reasoning state, starting from zero.
+        template_token_ids, special_token_ids, blank_token_ids: What generation needs to know about the tokenizer.
+    """
+
+    model_type = "msgen"
+    sub_configs = {"vision_config": ResNetConfig}  # noqa: RUF012
+    attribute_map = {  # noqa: RUF012
+        "hidden_size": "d_model",
+        "num_hidden_layers": "decoder_layers",
+        "num_attention_heads": "decoder_attention_heads",
+    }
+    keys_to_ignore_at_inference = ["cache", "past_key_values"]  # noqa: RUF012
+
+    vision_config: Any = None
+    image_size: int = 384
+    freeze_batch_norm: bool = True
+
+    vocab_size: int = 51266
+    num_bins: int = 1000
+    d_model: int = 768
+    encoder_layers: int = 6
+    encoder_attention_heads: int = 12
+    encoder_ffn_dim: int = 3072
+    decoder_layers: int = 6
+    decoder_attention_heads: int = 12
+    decoder_ffn_dim: int = 3072
+    max_position_embeddings: int = 1024
+    activation_function: str = "gelu"
+    head_dim_multiplier: float | int = 2
+    dropout: float | int = 0.1
+    attention_dropout: float | int = 0.0
+    init_std: float = 0.02
+
+    order: str = "beta"
+    use_box_labels: bool = True
+    use_pointer: bool = True
+    direct_task: bool = False
+
+    gumbel_temperature: float | int = 1.0
+    label_smoothing: float | int = 0.1
+    word_loss_weight: float | int = 1.0
+    coordinate_loss_weight: float | int = 1.0
+
+    recipe: str = "default"
+    attention_loss_weight: float | int | None = None
+    use_fourier_features: bool | None = None
+    scale_pointer_attention: bool | None = None
+    use_box_prior: bool | None = None
+    residual_heads: bool | None = None
+
+    template_token_ids: Any = None
+    special_token_ids: Any = None
+    blank_token_ids: Any = None
+    bos_token_id: int = 0
+    pad_token_id: int = 1
+    eos_token_id: int = 2
+    decoder_start_token_id: int = 2
+
+    is_encoder_decoder: bool = True
+    tie_word_embeddings: bool = True
+    use_cache: bool = True
+
+    def __post_init__(self, **kwargs: Any) -> None:
+        if self.vision_config is None:
+            self.vision_config = {"depths": [3, 4, 6], "hidden_sizes": [256, 512, 1024]}
+        if isinstance(self.vision_config, dict):
+            self.vision_config = ResNetConfig(**self.vision_config)
+        if self.template_token_ids is None:
+            self.template_token_ids = {name: list(ids) for name, ids in BART_TEMPLATE.items()}
+        if self.special_token_ids is None:  # <s>, <pad>, </s>, <unk> and <mask>
+            self.special_token_ids = [0, 1, 2, 3, self.marker_token_id - 1]
+        if self.blank_token_ids is None:
+            self.blank_token_ids = []
+        for name, (default, paper) in ADDITIONS.items():
+            if getattr(self, name) is None:
+                setattr(self, name, paper if self.recipe == "paper" else default)
+        super().__post_init__(**kwargs)
+
+    @property
+    def coordinate_token_id(self) -> int:
+        """The id of `<loc_0>`."""
+        return self.vocab_size - self.num_bins
+
+    @property
+    def marker_token_id(self) -> int:
+        """The id of the token that starts a label, which is also the number of words."""
+        return self.coordinate_token_id - 1
+
+    @property
+    def patch_sizes(self) -> list[int]:
+        """The stride of each ResNet stage that is used, finest first."""
+        first = 8 if self.vision_config.downsample_in_first_stage else 4
+        return [first * 2 ** (stage - 1) for stage in self.vision_config.out_indices]
+
+    def validate_variant(self) -> None:
+        for name, choices in (("order", ("alpha", "beta")), ("recipe", ("default", "paper"))):
+            if getattr(self, name) not in choices:
+                raise ValueError(f"{name} must be one of {choices}, not {getattr(self, name)!r}")
+        added = [name for name, (_, paper) in ADDITIONS.items() if getattr(self, name) != paper]
+        if len(self.patch_sizes) > 1:
+            added.append("more than one ResNet stage")
+        if self.recipe == "paper" and added:
+            raise ValueError(f"recipe='paper' adds nothing to the paper, but this has {', '.join(added)}")
+        if self.gumbel_temperature <= 0:
+            raise ValueError(f"gumbel_temperature must be positive, not {self.gumbel_temperature}")
+
+    def validate_sizes(self) -> None:
+        if self.d_model % self.encoder_attention_heads or self.d_model % self.decoder_attention_heads:
+            raise ValueError(f"d_model ({self.d_model}) must be a multiple of the numbers of attention heads")
+        stages = list(self.vision_config.out_indices)
+        if stages[0] < 1 or stages[-1] != len(self.vision_config.depths):
+            raise ValueError(f"vision_config must output stages only, its last among them, not {stages}")
+        if self.image_size % self.patch_sizes[-1]:
+            raise ValueError(f"image_size ({self.image_size}) must be a multiple of {self.patch_sizes[-1]}")
+        if self.marker_token_id <= 0:
+            raise ValueError(f"vocab_size ({self.vocab_size}) must count the words, a marker and {self.num_bins} bins")
+
+
+MSGeNConfig.register_for_auto_class("AutoConfig")

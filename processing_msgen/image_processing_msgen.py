@@ -1,0 +1,53 @@
+"""Photos: opened upright, then squashed to the model's square."""
+
+import io
+import os
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageOps
+from transformers.image_processing_backends import PilBackend
+from transformers.image_transforms import to_pil_image
+from transformers.image_utils import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
+
+PhotoInput = str | os.PathLike[str] | bytes | Image.Image | np.ndarray
+
+
+def load_photo(source: PhotoInput) -> Image.Image:
+    """Return the photo as its owner sees it: RGB, EXIF rotation applied, transparency on white.
+
+    A string is always a local path, never a URL.
+    """
+    if not isinstance(source, str | os.PathLike | bytes):
+        return _as_seen(source if isinstance(source, Image.Image) else to_pil_image(source))
+    try:
+        with Image.open(io.BytesIO(source) if isinstance(source, bytes) else source) as photo:
+            return _as_seen(photo)
+    except (OSError, SyntaxError, Image.DecompressionBombError) as error:
+        name = "from bytes" if isinstance(source, bytes) else os.fspath(source)
+        raise OSError(f"cannot read the photo {name}: {getattr(error, 'strerror', None) or error}") from error
+
+
+def _as_seen(photo: Image.Image) -> Image.Image:
+    photo = ImageOps.exif_transpose(photo)
+    if photo.mode.startswith("I;16"):  # convert() would clip at 255 instead of scaling
+        photo = Image.fromarray((np.asarray(photo) >> 8).astype(np.uint8))
+    if photo.has_transparency_data:
+        photo = Image.alpha_composite(Image.new("RGBA", photo.size, "white"), photo.convert("RGBA"))
+    return photo if photo.mode == "RGB" else photo.convert("RGB")
+
+
+class MSGeNImageProcessor(PilBackend):
+    """Resizes to `size` without cropping or padding, so a fraction of the input is that fraction of the photo."""
+
+    do_convert_rgb = True
+    do_resize = True
+    do_rescale = True
+    do_normalize = True
+    size: Any = {"height": 384, "width": 384}  # noqa: RUF012
+    resample = Image.Resampling.BICUBIC
+    image_mean = IMAGENET_DEFAULT_MEAN
+    image_std = IMAGENET_DEFAULT_STD
+
+
+MSGeNImageProcessor.register_for_auto_class("AutoImageProcessor")

@@ -1,0 +1,32 @@
+from pathlib import Path
+
+from setuptools import find_packages, setup
+
+setup(
+    name="msgen-vqa",
+    version="0.1.0",
+    description="Visual question answering that explains its answers in words and boxes",
+    long_description=Path(__file__).with_name("README.md").read_text(encoding="utf-8"),
+    long_description_content_type="text/markdown",
+    license="Apache-2.0",
+    python_requires=">=3.11",
+    packages=find_packages(include=["msgen", "msgen.*", "*_msgen"]),
+    install_requires=[
+        "accelerate>=1.1",
+        "datasets>=4",
+        "evaluate",
+        "huggingface_hub",
+        "numpy",
+        "peft",
+        "pillow>=10.1",
+        "pyyaml",
+        "safetensors",
+        "scipy",
+        "tokenizers",
+        "torch>=2.6",
+        "tqdm",
+        "transformers>=5.17,<6",
+    ],
+    extras_require={"dev": ["hypothesis", "mypy", "pytest", "ruff", "types-PyYAML", "types-tqdm"]},
+    entry_points={"console_scripts": ["msgen = msgen.cli:main"]},
+)
