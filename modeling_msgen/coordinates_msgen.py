@@ -1,0 +1,65 @@
+"""The vocabulary's added rows, the label marker and the coordinate bins, on the way in and on the way out.
+
+They are kept apart from the word tables, so that an adapter can train and save them alone.
+"""
+
+import math
+
+import torch
+from torch import nn
+
+from .configuration_msgen import MSGeNConfig
+
+NUM_FREQUENCIES = 16
+NUM_OCTAVES = 5
+FOURIER_DIM = 2 * NUM_FREQUENCIES
+
+
+def cell_centres(count: int, device: torch.device) -> torch.Tensor:
+    """The centres of `count` equal cells of [0, 1]: bins, or the rows and columns of a patch grid."""
+    return (torch.arange(count, device=device) + 0.5) / count
+
+
+def fourier_features(positions: torch.Tensor) -> torch.Tensor:
+    """(...) in [0, 1] -> (..., FOURIER_DIM). The slowest wave spans half a period, so no two positions are alike."""
+    frequencies = math.pi * 2 ** torch.linspace(0, NUM_OCTAVES, NUM_FREQUENCIES, device=positions.device)
+    angles = positions[..., None] * frequencies
+    return torch.cat([angles.sin(), angles.cos()], dim=-1)
+
+
+class MSGeNAddedEmbedding(nn.Module):
+    """Embeds the marker (index 0) and the bins (1 and up)."""
+
+    def __init__(self, config: MSGeNConfig) -> None:
+        super().__init__()
+        self.num_bins = config.num_bins
+        self.fourier = nn.Linear(FOURIER_DIM, config.d_model, bias=False) if config.use_fourier_features else None
+        # With Fourier features, all bins share one row.
+        self.rows = nn.Embedding(2 if config.use_fourier_features else 1 + config.num_bins, config.d_model)
+
+    def forward(self, indices: torch.Tensor) -> torch.Tensor:
+        if self.fourier is None:
+            return self.rows(indices)
+        rows = self.rows(indices.clamp(max=1))
+        features = fourier_features((indices - 0.5) / self.num_bins) * (indices > 0)[..., None]
+        return rows + self.fourier(features.to(rows.dtype) / math.sqrt(NUM_FREQUENCIES))
+
+
+class MSGeNCoordinateHead(nn.Module):
+    """The bins' columns of W_o and b_o in equation 8."""
+
+    def __init__(self, config: MSGeNConfig) -> None:
+        super().__init__()
+        self.num_bins = config.num_bins
+        self.fourier = nn.Linear(config.d_model, FOURIER_DIM, bias=False) if config.use_fourier_features else None
+        self.rows = nn.Linear(config.d_model, 1 if config.use_fourier_features else config.num_bins)
+
+    def forward(self, features: torch.Tensor) -> torch.Tensor:
+        logits = self.rows(features)
+        if self.fourier is None:
+            return logits
+        waves = fourier_features(cell_centres(self.num_bins, features.device)) / math.sqrt(NUM_FREQUENCIES)
+        amplitudes = self.fourier(features).float()
+        # Neighbouring bins differ by less than half precision can tell.
+        with torch.autocast(features.device.type, enabled=False):
+            return logits.float() + amplitudes @ waves.T

@@ -1,0 +1,97 @@
+"""The Multimodal Encoder (section 3.2): patches and question tokens, fused by self-attention."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from transformers.modeling_outputs import BaseModelOutput
+from transformers.utils.output_capturing import capture_outputs
+
+from .configuration_msgen import MSGeNConfig
+from .coordinates_msgen import MSGeNAddedEmbedding
+from .layers_msgen import MSGeNAttention, MSGeNLayer, MSGeNPositions, padding_bias
+from .pretrained_msgen import MSGeNPreTrainedModel
+from .vision_msgen import MSGeNVision
+
+
+@dataclass
+class MSGeNEncoderOutput(BaseModelOutput):
+    """
+    Attributes:
+        last_hidden_state: X′, (batch, image tokens + question tokens, d).
+        attention_mask: Which of those are not padding.
+        patch_features: What the Pointer reads: V′ from before fusion, (batch, patches, d).
+    """
+
+    attention_mask: torch.Tensor | None = None
+    patch_features: torch.Tensor | None = None
+
+
+class MSGeNFusionLayer(MSGeNLayer):
+    """Self-attention with a learned bias for each head and each offset between two patches (equation 1)."""
+
+    def __init__(self, config: MSGeNConfig, layer_idx: int, grid_size: int) -> None:
+        super().__init__(config, config.encoder_attention_heads, config.encoder_ffn_dim, layer_idx, is_causal=False)
+        self.relative_bias = nn.Parameter(torch.empty(config.encoder_attention_heads, (2 * grid_size - 1) ** 2))
+
+    def forward(self, states: torch.Tensor, padding: torch.Tensor | None, offsets: torch.Tensor) -> torch.Tensor:
+        num_words = states.shape[1] - len(offsets)
+        bias = self.relative_bias.index_select(1, offsets.flatten()).view(1, -1, *offsets.shape)
+        bias = nn.functional.pad(bias, (0, num_words, 0, num_words))
+        return self.feed_forward(self.self_attend(states, bias if padding is None else bias + padding))
+
+
+class MSGeNEncoder(MSGeNPreTrainedModel):
+    _can_record_outputs = {"hidden_states": MSGeNFusionLayer, "attentions": MSGeNAttention}  # noqa: RUF012
+
+    def __init__(self, config: MSGeNConfig) -> None:
+        super().__init__(config)
+        self.vision = MSGeNVision(config)
+        self.grid_size = self.vision.positions.grid_size
+        self.embed_tokens = nn.Embedding(config.marker_token_id, config.d_model, config.pad_token_id)
+        self.embed_added = MSGeNAddedEmbedding(config)
+        self.embed_positions = MSGeNPositions(config.max_position_embeddings, config.d_model)
+        self.layernorm_embedding = nn.LayerNorm(config.d_model)
+        self.dropout = nn.Dropout(config.dropout)
+        self.layers = nn.ModuleList(
+            MSGeNFusionLayer(config, index, self.grid_size) for index in range(config.encoder_layers)
+        )
+        self.post_init()
+
+    def embed(self, ids: torch.Tensor) -> torch.Tensor:
+        """Embed words, markers and coordinates. Questions and the Reasoner's inputs share these rows."""
+        added = ids - self.config.marker_token_id
+        words = self.embed_tokens(ids.masked_fill(added >= 0, self.config.pad_token_id))
+        return torch.where(added[..., None] >= 0, self.embed_added(added.clamp(min=0)), words)
+
+    @capture_outputs
+    def forward(
+        self,
+        input_ids: torch.Tensor,
+        pixel_values: torch.Tensor,
+        attention_mask: torch.Tensor | None = None,
+        **kwargs: Any,
+    ) -> MSGeNEncoderOutput:
+        if input_ids is None or pixel_values is None or len(input_ids) != len(pixel_values):
+            raise ValueError("the model needs input_ids and pixel_values, with one image for each question")
+        image, patch_features = self.vision(pixel_values)
+        text = self.embed(input_ids) + self.embed_positions(input_ids.shape[1])
+        states = self.dropout(self.layernorm_embedding(torch.cat([image, text], dim=1)))
+
+        mask = input_ids != self.config.pad_token_id if attention_mask is None else attention_mask.bool()
+        mask = nn.functional.pad(mask, (image.shape[1], 0), value=True)
+        # Without padding, one bias serves the whole batch.
+        padding = None if mask.all() else padding_bias(mask, states.dtype)
+        offsets = _relative_offsets(self.grid_size, states.device)
+        for layer in self.layers:
+            states = layer(states, padding, offsets)
+        return MSGeNEncoderOutput(last_hidden_state=states, attention_mask=mask, patch_features=patch_features)
+
+
+def _relative_offsets(grid_size: int, device: torch.device) -> torch.Tensor:
+    """(patches, patches): the index of (row_i - row_j, column_i - column_j) in a flattened table of all offsets."""
+    span = 2 * grid_size - 1
+    cells = torch.arange(grid_size, device=device)
+    places = (cells[:, None] * span + cells).flatten()
+    return places[:, None] - places + span**2 // 2

@@ -1,0 +1,126 @@
+"""The Selector-aware logits processor, and the settings of one call to `generate`."""
+
+import functools
+from typing import Any, NamedTuple
+
+import torch
+from transformers import GenerationConfig, LogitsProcessor
+
+from .configuration_msgen import MSGeNConfig
+from .grammar_msgen import Grammar, Kind, Slot, Symbol
+
+DEFAULT_MAX_LENGTH = 128
+
+
+class Options(NamedTuple):
+    """What the grammar leaves open in each row, (rows,). Where neither is, the next token is forced."""
+
+    speak: torch.Tensor
+    point: torch.Tensor
+
+
+class MSGeNLogitsProcessor(LogitsProcessor):
+    """Lets the Selector choose the module at each step, and holds the output to the grammar.
+
+    One object serves one call of `generate`. Processors run after `forward`, but `forward` should compute only the
+    head that is needed, so each step has three parts: `plan` reads the grammar's state from the ids, `forward` routes
+    by it and hands its logits to `constrain`, and `__call__` has the last word after the caller's own processors.
+
+    A token's final score is its log-probability among the chosen module's legal tokens, plus the Selector's
+    log-probability where it had a choice. A forced token scores zero.
+    """
+
+    def __init__(
+        self, config: MSGeNConfig, input_ids: torch.Tensor, max_length: int, max_new_tokens: int | None = None
+    ) -> None:
+        template = config.template_token_ids
+        if max(max(ids) for ids in template.values()) >= config.marker_token_id:
+            raise ValueError(
+                "the config's template is not in its vocabulary; build it as MSGeNConfig(**processor.config_settings())"
+            )
+        self.config = config
+        self.max_length = max_length
+        self.max_new_tokens = max_new_tokens
+        direct = [config.direct_task or _contains(row, template["direct_prompt"]) for row in input_ids.tolist()]
+        grammars = {flag: Grammar(config, flag) for flag in set(direct)}
+        self.grammars = [grammars[flag] for flag in direct]
+        self._masks: dict[tuple[Grammar, frozenset[Symbol]], torch.Tensor] = {}
+        self._started = False
+
+    def plan(self, ids: torch.Tensor) -> None:
+        """Work out which tokens are legal after `ids`, (rows, length). Beams are reordered, so nothing is carried."""
+        if not self._started:
+            self._start(ids)
+        masks, options, floors = [], [], []
+        for index, row in enumerate(ids.tolist()):
+            grammar = self.grammars[index * len(self.grammars) // len(ids)]
+            state = functools.reduce(grammar.advance, row[1:], grammar.start)
+            symbols = grammar.legal(state, self.max_length - len(row))
+            masks.append(self._mask(grammar, symbols, ids.device))
+            options.append((len(symbols - {Kind.COORDINATE}) > 1, Kind.COORDINATE in symbols))
+            # x2 ≥ x1 and y2 ≥ y1
+            floors.append(row[-2] if state.slot in (Slot.X2, Slot.Y2) else 0)
+        first = self.config.coordinate_token_id
+        coordinates = torch.arange(first, self.config.vocab_size, device=ids.device)
+        self.legal = torch.stack(masks)
+        self.legal[:, first:] &= coordinates >= torch.tensor(floors, device=ids.device)[:, None]
+        self.options = Options(*torch.tensor(options, device=ids.device).T)
+        self.selector_scores = torch.zeros(len(ids), device=ids.device)
+
+    def choose(self, selector_logits: torch.Tensor) -> Options:
+        """Close the less likely module in the rows where both are open."""
+        speak, point = self.options
+        choice, speaks = speak & point, selector_logits >= 0
+        self.selector_scores = torch.where(choice, torch.nn.functional.logsigmoid(selector_logits.float().abs()), 0.0)
+        first = self.config.coordinate_token_id
+        self.legal[choice & speaks, first:] = False
+        self.legal[choice & ~speaks, :first] = False
+        return Options(speak & ~(choice & ~speaks), point & ~(choice & speaks))
+
+    def constrain(self, logits: torch.Tensor) -> torch.Tensor:
+        """Mask this step's logits, (rows, vocabulary), and keep them in case other processors leave no legal token."""
+        self.logits = logits.masked_fill_(~self.legal, -torch.inf)
+        return self.logits
+
+    def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:  # type: ignore[override]
+        scores = torch.where(self.legal, scores, -torch.inf)
+        blocked = scores.amax(-1) == -torch.inf
+        scores[blocked] = self.logits[blocked]
+        return scores.log_softmax(-1).add_(self.selector_scores[:, None])
+
+    def _start(self, ids: torch.Tensor) -> None:
+        self._started = True
+        length = ids.shape[1]
+        if self.max_new_tokens is not None:
+            self.max_length = length + self.max_new_tokens
+        self.max_length = min(self.max_length, self.config.max_position_embeddings)
+        needed = 0
+        for grammar, row in zip(self.grammars, ids[:: len(ids) // len(self.grammars)].tolist(), strict=True):
+            state = functools.reduce(grammar.advance, row[1:], grammar.start)
+            if state == grammar.end:
+                raise ValueError(f"decoder_input_ids must be an unfinished start of the template, not {row}")
+            needed = max(needed, grammar.needed[state])
+        if needed > self.max_length - length:
+            raise ValueError(
+                f"the length limit is too short for the template, which needs max_new_tokens >= {needed} "
+                f"(max_length >= {length + needed}); there is room for {self.max_length - length}"
+            )
+
+    def _mask(self, grammar: Grammar, symbols: frozenset[Symbol], device: torch.device) -> torch.Tensor:
+        if (grammar, symbols) not in self._masks:
+            mask = torch.full((self.config.vocab_size,), Kind.WORD in symbols, device=device)
+            mask[self.config.coordinate_token_id :] = Kind.COORDINATE in symbols
+            mask[list(grammar.symbols)] = mask.new_tensor([symbol in symbols for symbol in grammar.symbols.values()])
+            self._masks[grammar, symbols] = mask
+        return self._masks[grammar, symbols]
+
+
+def generation_setting(name: str, kwargs: dict[str, Any], *configs: GenerationConfig | None) -> Any:
+    """The value that `generate` will use: the call's, else that of the first config that sets it."""
+    if name in kwargs:
+        return kwargs[name]
+    return next((value for config in configs if (value := getattr(config, name, None)) is not None), None)
+
+
+def _contains(ids: list[int], part: list[int]) -> bool:
+    return any(ids[start : start + len(part)] == part for start, token in enumerate(ids) if token == part[0])

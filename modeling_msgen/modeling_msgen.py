@@ -1,0 +1,247 @@
+"""MSGeNForExplainedVQA: the five parts of the paper's figure 3, wired together."""
+
+import os
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import Cache, DynamicCache, EncoderDecoderCache, GenerationConfig, GenerationMixin
+from transformers.modeling_outputs import BaseModelOutput, Seq2SeqLMOutput
+from transformers.utils import can_return_tuple
+
+from .configuration_msgen import MSGeNConfig
+from .coordinates_msgen import MSGeNCoordinateHead
+from .encoder_msgen import MSGeNEncoder, MSGeNEncoderOutput
+from .generation_msgen import DEFAULT_MAX_LENGTH, MSGeNLogitsProcessor, generation_setting
+from .heads_msgen import MSGeNPointer, MSGeNSelector, MSGeNSpeaker
+from .loss_msgen import IGNORE_INDEX, msgen_loss
+from .pretrained_msgen import MSGeNPreTrainedModel
+from .reasoner_msgen import MSGeNMemory, MSGeNReasoner
+
+AUTO_CLASSES = ("AutoModel", "AutoModelForSeq2SeqLM", "AutoModelForImageTextToText")
+# Transformers renamed the cache between 5.17 and 5.27.
+CACHE_FIELD = "cache" if "cache" in Seq2SeqLMOutput.__dataclass_fields__ else "past_key_values"
+
+
+@dataclass
+class MSGeNOutput(Seq2SeqLMOutput):
+    """
+    Attributes:
+        selector_logits: s′ of equation 3, (batch, length). Positive means the Speaker.
+        pointer_scores: The scores of equation 6 before the softmax, (batch, length, patches).
+    """
+
+    selector_logits: torch.Tensor | None = None
+    pointer_scores: torch.Tensor | None = None
+
+
+class MSGeNForExplainedVQA(MSGeNPreTrainedModel, GenerationMixin):
+    """Answers a question about a photo and explains the answer in words and boxes."""
+
+    _tied_weights_keys = {"lm_head.weight": "encoder.embed_tokens.weight"}  # noqa: RUF012
+
+    def __init__(self, config: MSGeNConfig) -> None:
+        config.validate()  # from_pretrained() applies its overrides after the config has checked itself
+        super().__init__(config)
+        self.encoder = MSGeNEncoder(config)
+        self.decoder = MSGeNReasoner(config)
+        self.selector = MSGeNSelector(config) if config.use_pointer else None
+        self.speaker = MSGeNSpeaker(config)
+        self.pointer = MSGeNPointer(config) if config.use_pointer else None
+        # Together, the shared output layer of equation 8.
+        self.lm_head = nn.Linear(config.d_model, config.marker_token_id)
+        self.marker_head = nn.Linear(config.d_model, 1)
+        self.coordinate_head = MSGeNCoordinateHead(config)
+        self.generation_config.max_length = DEFAULT_MAX_LENGTH  # or Seq2SeqTrainer writes 20 into it
+        self.post_init()
+
+    @can_return_tuple
+    def forward(
+        self,
+        input_ids: torch.Tensor | None = None,
+        pixel_values: torch.Tensor | None = None,
+        attention_mask: torch.Tensor | None = None,
+        decoder_input_ids: torch.Tensor | None = None,
+        decoder_attention_mask: torch.Tensor | None = None,
+        labels: torch.Tensor | None = None,
+        encoder_outputs: MSGeNEncoderOutput | None = None,
+        cache: Cache | None = None,
+        past_key_values: Cache | None = None,
+        use_cache: bool | None = None,
+        decoder_memory: MSGeNMemory | None = None,
+        decoder_selector: MSGeNLogitsProcessor | None = None,
+        num_items_in_batch: torch.Tensor | int | None = None,
+        **kwargs: Any,
+    ) -> MSGeNOutput:
+        """
+        Args:
+            input_ids, pixel_values, attention_mask, labels: As `MSGeNProcessor` returns them.
+            decoder_input_ids: The start token and the output so far. Made from `labels` if left out.
+            encoder_outputs: The result of `self.encoder`, in place of the question and the photo. Each of its
+                rows may serve several consecutive rows of `decoder_input_ids`.
+            cache, past_key_values: The Reasoner's self-attention cache, under either name.
+            use_cache: Start a cache if none is given.
+            decoder_memory, decoder_selector: Passed by `generate`.
+            num_items_in_batch: The loss's divisor under gradient accumulation.
+        """
+        recorded = {name: kwargs[name] for name in ("output_attentions", "output_hidden_states") if name in kwargs}
+        memory = decoder_memory or MSGeNMemory(
+            encoder_outputs or self.encoder(input_ids, pixel_values, attention_mask, return_dict=True, **recorded)
+        )
+        if decoder_input_ids is None:
+            if labels is None:
+                raise ValueError("pass labels or decoder_input_ids, or call generate()")
+            decoder_input_ids = self.prepare_decoder_input_ids_from_labels(labels)
+        cache = past_key_values if cache is None else cache
+        if cache is None and use_cache and not self.training:
+            cache = DynamicCache(config=self.config)
+        reasoned = self.decoder(
+            self.encoder.embed(decoder_input_ids),
+            memory,
+            decoder_attention_mask,
+            cache.self_attention_cache if isinstance(cache, EncoderDecoderCache) else cache,
+            return_dict=True,
+            **recorded,
+        )
+
+        states, patches = reasoned.last_hidden_state, memory.encoded["patch_features"]
+        if decoder_selector is None:
+            logits, selector_logits, pointer_scores = self._all_logits(states, patches)
+        else:
+            logits = self._next_logits(states[:, -1], patches, decoder_selector)[:, None]
+            selector_logits = pointer_scores = None
+        loss = None
+        if labels is not None:
+            loss = msgen_loss(self.config, labels, logits, selector_logits, pointer_scores, num_items_in_batch)
+        outputs: dict[str, Any] = {
+            "loss": loss,
+            "logits": logits,
+            CACHE_FIELD: cache,
+            "decoder_hidden_states": reasoned.hidden_states,
+            "decoder_attentions": reasoned.attentions,
+            "cross_attentions": reasoned.cross_attentions,
+            "encoder_last_hidden_state": memory.encoded.last_hidden_state,
+            "encoder_hidden_states": memory.encoded.hidden_states,
+            "encoder_attentions": memory.encoded.attentions,
+        }
+        return MSGeNOutput(**outputs, selector_logits=selector_logits, pointer_scores=pointer_scores)
+
+    def _all_logits(
+        self, states: torch.Tensor, patches: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor | None, torch.Tensor | None]:
+        """Equation 8 at every position: the heads are mixed in training, and one is taken otherwise."""
+        features = self.speaker(states)
+        if self.selector is None or self.pointer is None:
+            return torch.cat([self._word_logits(features), self.coordinate_head(features)], dim=-1), None, None
+        selector_logits, pi = self.selector(states)
+        pointed, pointer_scores, prior = self.pointer(states, patches)
+        pi = pi[..., None]
+        features = pi * features + (1 - pi) * pointed
+        coordinates = self.coordinate_head(features) + (1 - pi) * prior
+        return torch.cat([self._word_logits(features), coordinates], dim=-1), selector_logits, pointer_scores
+
+    def _next_logits(self, states: torch.Tensor, patches: torch.Tensor, step: MSGeNLogitsProcessor) -> torch.Tensor:
+        """Equation 8 for one step of `generate`, (rows, d), running only the heads that some row needs."""
+        speak, point = step.options
+        if self.selector is not None and (speak & point).any():
+            speak, point = step.choose(self.selector(states)[0])
+        first = self.config.coordinate_token_id
+        logits = torch.zeros(len(states), self.config.vocab_size, device=states.device)
+        if speak.any():
+            logits[speak, :first] = self._word_logits(self.speaker(states[speak])).float()
+        if point.any() and self.pointer is None:
+            logits[point, first:] = self.coordinate_head(self.speaker(states[point])).float()
+        elif point.any() and self.pointer is not None:
+            pointed, _, prior = self.pointer(states[:, None], patches)
+            logits[:, first:] = (self.coordinate_head(pointed) + prior)[:, 0]
+        return step.constrain(logits)
+
+    def _word_logits(self, features: torch.Tensor) -> torch.Tensor:
+        return torch.cat([self.lm_head(features), self.marker_head(features)], dim=-1)
+
+    @torch.no_grad()
+    def generate(  # type: ignore[override]
+        self,
+        inputs: torch.Tensor | None = None,
+        generation_config: GenerationConfig | None = None,
+        logits_processor: Any = None,
+        **kwargs: Any,
+    ) -> Any:
+        """Greedy search, beam search or sampling, with `GenerationMixin.generate`'s arguments.
+
+        The output always follows the template and ends within the length limit; `MSGeNLogitsProcessor` runs after the
+        caller's processors to see to that. `encoder_outputs` may stand in for `pixel_values`.
+        """
+        input_ids = kwargs.pop("input_ids", inputs)
+        if input_ids is None:
+            raise ValueError("generate() needs the question's input_ids")
+
+        def setting(name: str) -> Any:
+            return generation_setting(name, kwargs, generation_config, self.generation_config)
+
+        if kwargs.get("assistant_model") is not None or setting("prompt_lookup_num_tokens"):
+            raise ValueError("assisted decoding is not supported: the Selector routes one step at a time")
+        if (max_new_tokens := setting("max_new_tokens")) is None and setting("max_length") is None:
+            kwargs["max_length"] = DEFAULT_MAX_LENGTH
+        elif max_new_tokens is not None and generation_config is None:
+            kwargs.setdefault("max_length", None)  # or each call warns that both limits are set
+        # Nucleus sampling is not cut to the library's default top 50, which Seq2SeqTrainer also writes into the model.
+        is_nucleus = setting("do_sample") and (setting("top_p") or 1) < 1
+        if is_nucleus and generation_setting("top_k", kwargs, generation_config) is None:
+            kwargs["top_k"] = 0 if setting("top_k") in (None, 50) else setting("top_k")
+        selector = MSGeNLogitsProcessor(self.config, input_ids, setting("max_length"), max_new_tokens)
+
+        # Encode here and drop the inputs, which would otherwise be repeated for each beam.
+        kwargs.pop("labels", None)
+        pixel_values, attention_mask = kwargs.pop("pixel_values", None), kwargs.pop("attention_mask", None)
+        recorded = {name: bool(setting(name)) for name in ("output_attentions", "output_hidden_states")}
+        encoded = kwargs.pop("encoder_outputs", None) or self.encoder(
+            input_ids, pixel_values, attention_mask, return_dict=True, **recorded
+        )
+        return super().generate(
+            input_ids,
+            generation_config,
+            [*(logits_processor or []), selector],
+            # Zero wide: the loop reads its length and the recorded outputs, and repeating it costs nothing.
+            encoder_outputs=BaseModelOutput(
+                encoded.last_hidden_state[..., :0], encoded.hidden_states, encoded.attentions
+            ),
+            attention_mask=encoded.attention_mask,
+            decoder_memory=MSGeNMemory(encoded, key_values={}),
+            decoder_selector=selector,
+            **kwargs,
+        )
+
+    def prepare_inputs_for_generation(  # type: ignore[override]
+        self, input_ids: torch.Tensor, decoder_selector: MSGeNLogitsProcessor | None = None, **kwargs: Any
+    ) -> dict[str, Any]:
+        # With a cache `forward` sees only the last token, and the grammar needs them all.
+        if decoder_selector is not None:
+            decoder_selector.plan(input_ids)
+        return super().prepare_inputs_for_generation(input_ids, decoder_selector=decoder_selector, **kwargs)
+
+    def prepare_decoder_input_ids_from_labels(self, labels: torch.Tensor) -> torch.Tensor:
+        shifted = nn.functional.pad(labels[:, :-1], (1, 0), value=self.config.decoder_start_token_id)
+        return shifted.masked_fill(shifted == IGNORE_INDEX, self.config.pad_token_id)
+
+    def get_input_embeddings(self) -> nn.Module:
+        return self.encoder.embed_tokens
+
+    def set_input_embeddings(self, value: nn.Embedding) -> None:  # type: ignore[override]
+        self.encoder.embed_tokens = value
+
+    def resize_token_embeddings(self, *args: Any, **kwargs: Any) -> nn.Embedding:
+        raise NotImplementedError(
+            "the marker and the coordinates follow the words and already have rows of their own; "
+            "add any words to the donor before the warm start"
+        )
+
+    def save_pretrained(self, save_directory: str | os.PathLike[str], *args: Any, **kwargs: Any) -> None:
+        # Saving records only the one class named in register_for_auto_class().
+        reference = f"{type(self).__module__.rpartition('.')[2]}.{type(self).__name__}"
+        self.config.auto_map = {**getattr(self.config, "auto_map", {}), **dict.fromkeys(AUTO_CLASSES, reference)}
+        super().save_pretrained(save_directory, *args, **kwargs)
+
+
+MSGeNForExplainedVQA.register_for_auto_class("AutoModel")

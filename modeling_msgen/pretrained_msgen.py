@@ -1,0 +1,40 @@
+"""The base class of MSGeN's models: what Transformers may do with them, and how their weights start."""
+
+import torch
+from torch import nn
+from transformers import PreTrainedModel
+from transformers import initialization as init
+
+from .configuration_msgen import MSGeNConfig
+from .coordinates_msgen import FOURIER_DIM
+from .heads_msgen import MSGeNBoxPrior, MSGeNFeedForward
+from .vision_msgen import MSGeNPatchPositions
+
+# Positions are added to normalised patch features; much smaller, and the Pointer could not read them.
+POSITION_STD = 0.5
+
+
+class MSGeNPreTrainedModel(PreTrainedModel):
+    config: MSGeNConfig
+    main_input_name = "input_ids"
+    input_modalities = ("image", "text")
+    supports_gradient_checkpointing = True
+    _supports_sdpa = True
+    _no_split_modules = ["MSGeNFusionLayer", "MSGeNReasonerLayer", "MSGeNVision"]  # noqa: RUF012
+
+    @torch.no_grad()
+    def _init_weights(self, module: nn.Module) -> None:
+        # Children come first, so these override what their linear layers were given.
+        super()._init_weights(module)
+        if isinstance(module, MSGeNPatchPositions):
+            if module.fourier is None:
+                init.normal_(module.table, std=POSITION_STD)
+            else:
+                init.zeros_(module.table)
+                init.normal_(module.fourier.weight, std=POSITION_STD / FOURIER_DIM**0.5)
+        elif isinstance(module, MSGeNFeedForward) and module.residual:
+            init.zeros_(module.fc2.weight)
+        elif isinstance(module, MSGeNBoxPrior):
+            init.zeros_(module.readout.weight)
+        elif isinstance(bias := getattr(module, "relative_bias", None), nn.Parameter):
+            init.zeros_(bias)
