@@ -1,0 +1,82 @@
+"""The JSON Lines record that training, prediction and metrics share."""
+
+import json
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from processing_msgen import parse_notation
+
+Record = dict[str, Any]
+
+
+def read_records(path: str | os.PathLike[str], require_answer: bool = False) -> Iterator[Record]:
+    """Yield checked records, with `image` made absolute and `id` defaulting to the line number."""
+    path = Path(path)
+    folder = path.resolve().parent
+    with path.open(encoding="utf-8-sig") as lines:
+        try:
+            for number, line in enumerate(lines, 1):
+                if line.strip():
+                    record = _parse_line(line, f"{path}, line {number}", require_answer)
+                    record["image"] = os.path.normpath(folder / record["image"])
+                    if record.get("id") is None:
+                        record["id"] = str(number)
+                    yield record
+        except UnicodeDecodeError as error:
+            raise ValueError(f"{path} is not UTF-8 text; save it as UTF-8") from error
+
+
+def write_records(path: str | os.PathLike[str], records: Iterable[Record]) -> int:
+    """Write each record as it arrives, with `image` relative to the file. Returns how many there were."""
+    path = Path(path)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    folder = path.resolve().parent
+    count = 0
+    with path.open("w", encoding="utf-8", buffering=1) as file:
+        for record in records:
+            image = Path(os.path.relpath(record["image"], folder)).as_posix()
+            file.write(json.dumps({**record, "image": image}, ensure_ascii=False) + "\n")
+            count += 1
+    return count
+
+
+def references(record: Mapping[str, Any], field: str) -> list[str]:
+    """A record's answers or explanations as a list, which is empty if it has none."""
+    value = record.get(field)
+    texts = []
+    for item in value if isinstance(value, list) else [value]:
+        if isinstance(item, bool) or not isinstance(item, str | int | float | None):
+            raise ValueError(f"{field!r} must be text or a list of texts, not {item!r}")
+        if item is not None and str(item).strip():
+            texts.append(str(item))
+    return texts
+
+
+def check_record(record: Mapping[str, Any], require_answer: bool) -> None:
+    for field in ("image", "question"):
+        if record.get(field) is None:
+            raise ValueError(f"{field!r} is missing; the fields are {list(record)}")
+    question = record["question"]
+    if not isinstance(question, str) or not question.strip():
+        raise ValueError(f"'question' must be text that is not empty, not {question!r}")
+    if not references(record, "answer") and require_answer:
+        raise ValueError("'answer' is missing or empty")
+    for text in [question, *references(record, "explanation")]:
+        parse_notation(text)
+
+
+def _parse_line(line: str, place: str, require_answer: bool) -> Record:
+    try:
+        record = json.loads(line)
+        if not isinstance(record, dict):
+            raise ValueError("expected one JSON object on each line")
+        check_record(record, require_answer)
+        if not isinstance(record["image"], str):
+            raise ValueError(f"'image' must be a path, not {record['image']!r}")
+    except json.JSONDecodeError as error:
+        raise ValueError(f"{place}: expected one JSON object on each line ({error.msg})") from error
+    except ValueError as error:
+        raise ValueError(f"{place}: {error}") from error
+    return record
