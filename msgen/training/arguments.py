@@ -1,0 +1,83 @@
+"""The training script's flags. A YAML recipe gives defaults, and the command line overrides them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import yaml
+from transformers import HfArgumentParser, Seq2SeqTrainingArguments
+from transformers.hf_argparser import HfArg
+
+from ..building import TEXT_DONOR, VISION_DONOR
+
+
+@dataclass
+class ModelArguments:
+    model_name_or_path: str | None = HfArg(default=None, help="An MSGeN checkpoint to go on from.")
+    text_model_name_or_path: str = HfArg(default=TEXT_DONOR, help="Otherwise, the BART to warm-start from.")
+    vision_model_name_or_path: str = HfArg(default=VISION_DONOR, help="The ResNet to warm-start from.")
+    resnet_stages: list[int] = HfArg(default_factory=lambda: [3], help="The stages of that ResNet to use.")
+    from_scratch: bool = HfArg(default=False, help="Random weights, and a vocabulary learned from the training data.")
+    config_overrides: list[str] = HfArg(
+        default_factory=list, help="MSGeNConfig settings, as in: order=alpha recipe=paper image_size=224"
+    )
+    freeze_vision: bool = HfArg(default=False, help="Do not train the ResNet.")
+
+
+@dataclass
+class DataArguments:
+    train_file: list[str] = HfArg(default_factory=list, help="JSON Lines files of records.")
+    validation_file: list[str] = HfArg(default_factory=list, help="The same, for evaluation.")
+    dataset_name: str | None = HfArg(default=None, help="Or a data set with `train` and `validation` splits.")
+    dataset_config_name: str | None = None
+    max_train_samples: int | None = HfArg(default=None, help="Use a random sample of this size.")
+    max_eval_samples: int | None = HfArg(default=None, help="Use a random sample of this size.")
+    direct_task_ratio: float | None = HfArg(
+        default=None,
+        help="The share of explained records that also train the direct task. Default: 0.1, or 0 with recipe=paper.",
+    )
+
+
+@dataclass
+class MSGeNTrainingArguments(Seq2SeqTrainingArguments):
+    new_parameters_learning_rate: float | None = HfArg(
+        default=None, help="The learning rate of the parts that no donor provides. Default: --learning_rate."
+    )
+    predict_with_generate: bool = field(default=True, metadata={"help": "Evaluate answers and boxes by generating."})
+    remove_unused_columns: bool = field(default=False, metadata={"help": "Must stay off: the collator reads them."})
+
+
+def parse_arguments(
+    argv: Sequence[str],
+) -> tuple[ModelArguments, dict[str, Any], DataArguments, MSGeNTrainingArguments]:
+    """Parse `[RECIPE.yaml] [flags]`. The second result is the recipe's `config`, with `--config_overrides` applied."""
+    classes: Any = (ModelArguments, DataArguments, MSGeNTrainingArguments)
+    parser = HfArgumentParser(classes, usage="%(prog)s [RECIPE.yaml] [flags]")
+    recipe: dict[str, Any] = {}
+    if argv and not argv[0].startswith("-"):
+        recipe, argv = _read_recipe(Path(argv[0])), argv[1:]
+    settings = recipe.pop("config", {})
+    if unknown := sorted(set(recipe) - {name for group in classes for name in group.__dataclass_fields__}):
+        raise ValueError(f"the recipe has unknown settings: {', '.join(unknown)}")
+    for name in ("train_file", "validation_file", "config_overrides"):
+        if isinstance(recipe.get(name), str):
+            recipe[name] = [recipe[name]]
+    parser.set_defaults(**recipe)
+    model_args, data_args, training_args = parser.parse_args_into_dataclasses(list(argv), look_for_args_file=False)
+    for override in model_args.config_overrides:
+        name, equals, value = override.partition("=")
+        if not equals:
+            raise ValueError(f"--config_overrides takes name=value, not {override!r}")
+        settings[name] = yaml.safe_load(value)
+    return model_args, settings, data_args, training_args
+
+
+def _read_recipe(path: Path) -> dict[str, Any]:
+    try:
+        recipe = yaml.safe_load(path.read_bytes())
+    except yaml.YAMLError as error:
+        raise ValueError(f"{path} is not valid YAML: {error}") from error
+    if not isinstance(recipe, dict):
+        raise ValueError(f"{path} must be a YAML recipe that maps flags to values")
+    return recipe

@@ -1,0 +1,150 @@
+"""Records as `datasets`, and the collator that turns them into batches."""
+
+import hashlib
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import datasets
+from datasets import Dataset, Features, List, Value
+from transformers import BatchFeature
+
+from processing_msgen import MSGeNProcessor, PhotoInput
+
+from ..data.records import Record, check_record, read_records, references
+from .arguments import DataArguments
+
+TEXT_FEATURES = {
+    "id": Value("string"),
+    "question": Value("string"),
+    "answer": List(Value("string")),
+    "explanation": List(Value("string")),
+}
+
+
+@dataclass
+class MSGeNCollator:
+    """Batches records. Of several reference answers or explanations, the first is trained."""
+
+    processor: MSGeNProcessor
+
+    def __call__(self, records: Sequence[Mapping[str, Any]]) -> BatchFeature:
+        try:
+            return self.processor(
+                images=[photo_source(record["image"]) for record in records],
+                text=[record["question"] for record in records],
+                answer=[references(record, "answer")[0] for record in records],
+                explanation=[next(iter(references(record, "explanation")), None) for record in records],
+                return_tensors="pt",
+            )
+        except ValueError as error:
+            if len(records) == 1:
+                raise ValueError(f"record {records[0].get('id')}: {error}") from error
+            for record in records:  # to name the one at fault
+                self([record])
+            raise
+
+
+def photo_source(image: Any) -> PhotoInput:
+    """An undecoded `datasets.Image` holds bytes or a path."""
+    return (image["bytes"] or image["path"]) if isinstance(image, dict) else image
+
+
+def load_splits(args: DataArguments, seed: int) -> dict[str, Dataset]:
+    """The `train` and `validation` splits that the arguments name, checked and memory-mapped."""
+    files = {"train": args.train_file, "validation": args.validation_file}
+    splits = {name: load_record_files(paths) for name, paths in files.items() if paths}
+    if args.dataset_name is not None:
+        loaded = datasets.load_dataset(args.dataset_name, args.dataset_config_name)
+        splits = {name: _checked(loaded[name], name) for name in files if name in loaded} | splits
+    for name, limit in (("train", args.max_train_samples), ("validation", args.max_eval_samples)):
+        if name in splits and limit is not None:
+            splits[name] = _sample(splits[name], limit, seed)
+    return splits
+
+
+def load_record_files(paths: Sequence[str]) -> Dataset:
+    # The cache is keyed by these arguments, so an edited file is read again.
+    versions = tuple((os.path.realpath(path), os.stat(path).st_mtime_ns, os.stat(path).st_size) for path in paths)
+    features = Features({"image": Value("string"), **TEXT_FEATURES})
+    try:
+        return Dataset.from_generator(_file_rows, features, gen_kwargs={"versions": versions})
+    except datasets.exceptions.DatasetGenerationError as error:
+        raise (error.__cause__ or error) from None
+
+
+def add_direct_task(dataset: Dataset, ratio: float, seed: int) -> Dataset:
+    """Repeat a share of the explained records without their explanations."""
+    if not 0 <= ratio <= 1:
+        raise ValueError(f"direct_task_ratio must be between 0 and 1, not {ratio}")
+    explained = dataset.filter(bool, input_columns="explanation") if ratio else dataset
+    if not (count := int(ratio * len(explained))):
+        return dataset
+    direct = _sample(explained, count, seed).map(lambda _: {"explanation": []}, features=dataset.features)
+    return datasets.concatenate_datasets([dataset, direct])
+
+
+def shared_photos(train: Dataset, validation: Dataset) -> list[str]:
+    """The validation photos that are also trained on, under any name: their paths, or else their records' ids."""
+    held_out = {_content(source): name for source, name in _photos(validation)}
+    sizes = {size for size, _ in held_out}
+    trained = {_content(source) for source, _ in _photos(train) if _size(source) in sizes}
+    return sorted(name for content, name in held_out.items() if content in trained)
+
+
+def _photos(dataset: Dataset) -> Iterator[tuple[Any, str]]:
+    seen = set()
+    for batch in dataset.select_columns(["id", "image"]).iter(256):
+        for record_id, source in zip(batch["id"], map(photo_source, batch["image"]), strict=True):
+            if isinstance(source, bytes):
+                yield source, record_id
+            elif source not in seen:
+                seen.add(source)
+                yield source, str(source)
+
+
+def _size(source: str | bytes) -> int:
+    return len(source) if isinstance(source, bytes) else os.path.getsize(source)
+
+
+def _content(source: str | bytes) -> tuple[int, bytes]:
+    return _size(source), hashlib.sha256(source if isinstance(source, bytes) else Path(source).read_bytes()).digest()
+
+
+def _sample(dataset: Dataset, count: int, seed: int) -> Dataset:
+    return dataset.shuffle(seed).select(range(min(count, len(dataset))))
+
+
+def _text_fields(record: Mapping[str, Any]) -> Record:
+    texts = {name: references(record, name) for name in ("answer", "explanation")}
+    return {"id": str(record["id"]), "question": record["question"], **texts}
+
+
+def _file_rows(versions: Sequence[tuple[str, int, int]]) -> Iterator[Record]:
+    for path, _, _ in versions:
+        record = None
+        for record in read_records(path, require_answer=True):
+            if not os.path.isfile(record["image"]):
+                raise FileNotFoundError(f"{path}, record {record['id']}: there is no photo {record['image']}")
+            yield {"image": record["image"], **_text_fields(record)}
+        if record is None:
+            raise ValueError(f"{path} has no records")
+
+
+def _checked(dataset: Dataset, split: str) -> Dataset:
+    if "image" not in dataset.features:
+        raise ValueError(f"the {split} split has no 'image' column; its columns are {dataset.column_names}")
+    if isinstance(dataset.features["image"], datasets.Image):
+        dataset = dataset.cast_column("image", datasets.Image(decode=False))
+
+    def check(row: Mapping[str, Any], index: int) -> Record:
+        try:
+            check_record(row, require_answer=True)
+        except ValueError as error:
+            raise ValueError(f"row {index} of the {split} split: {error}") from error
+        return {"image": row["image"], **_text_fields({"id": index, **row})}
+
+    features = Features({"image": dataset.features["image"], **TEXT_FEATURES})
+    return dataset.map(check, with_indices=True, features=features, remove_columns=dataset.column_names)
