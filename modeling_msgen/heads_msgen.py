@@ -13,6 +13,10 @@ from .configuration_msgen import MSGeNConfig
 from .coordinates_msgen import cell_centres
 
 
+class MSGeNZeroLinear(nn.Linear):
+    """A linear layer that starts at zero."""
+
+
 class MSGeNSelector(nn.Module):
     """Equations 3 and 4. Returns s′ and π, the Speaker's share: Gumbel-sigmoid in training, otherwise 0 or 1."""
 
@@ -37,7 +41,7 @@ class MSGeNFeedForward(nn.Module):
         super().__init__()
         self.residual = config.residual_heads
         self.fc1 = nn.Linear(input_dim, int(config.head_dim_multiplier * config.d_model))
-        self.fc2 = nn.Linear(self.fc1.out_features, config.d_model)
+        self.fc2 = (MSGeNZeroLinear if self.residual else nn.Linear)(self.fc1.out_features, config.d_model)
 
     def forward(self, inputs: torch.Tensor) -> torch.Tensor:
         features = self.fc2(self.fc1(inputs).relu())
@@ -65,7 +69,7 @@ class MSGeNBoxPrior(nn.Module):
     def __init__(self, config: MSGeNConfig) -> None:
         super().__init__()
         self.num_bins = config.num_bins
-        self.readout = nn.Linear(config.d_model, 6)  # which of x1, y1, x2, y2; reach; width
+        self.readout = MSGeNZeroLinear(config.d_model, 6)  # which of x1, y1, x2, y2; reach; width
 
     def forward(self, features: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
         """(..., d) and (..., patches) -> (..., bins), in fp32."""

@@ -7,7 +7,7 @@ from transformers import initialization as init
 
 from .configuration_msgen import MSGeNConfig
 from .coordinates_msgen import FOURIER_DIM
-from .heads_msgen import MSGeNBoxPrior, MSGeNFeedForward
+from .heads_msgen import MSGeNZeroLinear
 from .vision_msgen import MSGeNPatchPositions
 
 # Positions are added to normalised patch features; much smaller, and the Pointer could not read them.
@@ -24,7 +24,7 @@ class MSGeNPreTrainedModel(PreTrainedModel):
 
     @torch.no_grad()
     def _init_weights(self, module: nn.Module) -> None:
-        # Children come first, so these override what their linear layers were given.
+        # Transformers may skip a module that has no parameters of its own, so every case here has some.
         super()._init_weights(module)
         if isinstance(module, MSGeNPatchPositions):
             if module.fourier is None:
@@ -32,9 +32,7 @@ class MSGeNPreTrainedModel(PreTrainedModel):
             else:
                 init.zeros_(module.table)
                 init.normal_(module.fourier.weight, std=POSITION_STD / FOURIER_DIM**0.5)
-        elif isinstance(module, MSGeNFeedForward) and module.residual:
-            init.zeros_(module.fc2.weight)
-        elif isinstance(module, MSGeNBoxPrior):
-            init.zeros_(module.readout.weight)
+        elif isinstance(module, MSGeNZeroLinear):
+            init.zeros_(module.weight)
         elif isinstance(bias := getattr(module, "relative_bias", None), nn.Parameter):
             init.zeros_(bias)

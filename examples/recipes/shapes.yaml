@@ -22,7 +22,10 @@ config:
   encoder_ffn_dim: 192
   decoder_ffn_dim: 192
   max_position_embeddings: 128
-  init_std: 0.05
+  init_std: 0.1
+  # Exact edges are mostly noise here; weighted in full, they drown the one token that holds the answer.
+  coordinate_loss_weight: 0.2
+  attention_loss_weight: 3.0
   dropout: 0.0
   label_smoothing: 0.0
 
