@@ -129,6 +129,7 @@ def _printable(text: str) -> str:
 
 
 def _predict(args: argparse.Namespace) -> int:
+    from PIL import Image
     from tqdm.auto import tqdm
 
     from .data.records import read_records, write_records
@@ -138,6 +139,7 @@ def _predict(args: argparse.Namespace) -> int:
         raise FileExistsError(f"{args.output} already exists; remove it or choose another --output")
     total = sum(1 for _ in read_records(args.questions))  # every row is checked before the long part starts
     vqa, options = _load(args)
+    vqa(Image.new("RGB", (1, 1)), "?", **options)  # options that no row can meet fail here, not once in each row
     failed = []
 
     def note_failure(record: dict[str, Any]) -> dict[str, Any]:

@@ -1,14 +1,15 @@
 """The `explained-vqa` pipeline. Importing this registers the task with `transformers.pipeline`."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from transformers import AutoModel, GenerationConfig, Pipeline
 from transformers.pipelines import PIPELINE_REGISTRY
 
-from processing_msgen import MSGeNProcessor, PhotoInput, load_photo
+from processing_msgen import MSGeNProcessor, load_photo
 
 from .checkpoints import load_checkpoint
 
@@ -43,7 +44,7 @@ class ExplainedVQAPipeline(Pipeline):
         inputs = image
         if question is not None:
             inputs = _pair(image, question)
-        elif not isinstance(image, Mapping | list | PhotoInput) and hasattr(image, "__iter__"):
+        elif isinstance(image, Iterable) and not isinstance(image, Mapping | list | str | bytes | np.ndarray):
             inputs = (item for item in image)  # the only other kind of iterable that Pipeline batches
         return [] if isinstance(inputs, list) and not inputs else super().__call__(inputs, **kwargs)
 

@@ -242,7 +242,9 @@ def test_the_default_config_has_the_papers_sizes():
     with torch.device("meta"):
         model = MSGeNForExplainedVQA(MSGeNConfig())
     for stack in (model.encoder, model.decoder):
-        assert [(layer.fc1.weight.shape, layer.self_attn.num_heads) for layer in stack.layers] == [((3072, 768), 12)] * 6
+        assert [(layer.fc1.weight.shape, layer.self_attn.num_heads) for layer in stack.layers] == [
+            ((3072, 768), 12)
+        ] * 6
     assert model.encoder.vision.positions.table.shape == (24 * 24, 768)
     assert (model.config.coordinate_token_id, model.config.num_bins, model.config.order) == (50266, 1000, "beta")
 

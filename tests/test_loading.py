@@ -105,7 +105,9 @@ def test_a_lora_adapter_trains_and_reloads(tmp_path):
     batch = make_batch(processor)
     before = model(**batch).logits
     heads = ["selector", "speaker", "pointer", "coordinate_head", "embed_added"]
-    tuned = get_peft_model(model, LoraConfig(task_type="SEQ_2_SEQ_LM", target_modules=["q_proj"], modules_to_save=heads))
+    tuned = get_peft_model(
+        model, LoraConfig(task_type="SEQ_2_SEQ_LM", target_modules=["q_proj"], modules_to_save=heads)
+    )
     tuned.train()(**batch).loss.backward()
     torch.optim.Adam(tuned.parameters(), 0.01).step()
     tuned.eval().save_pretrained(tmp_path)

@@ -29,7 +29,8 @@ PROCESSORS = {order: make_processor(order=order) for order in ("alpha", "beta")}
 PROCESSOR = PROCESSORS["beta"]
 PHOTO = Image.new("RGB", (200, 100))
 AWKWARD = st.lists(
-    st.sampled_from([*"[]()\\,.! aé猫1", "<loc_5>", "</s>", "<label>", "<pad>", "[x](1, 2, 3, 4)", " Answer"]), max_size=6
+    st.sampled_from([*"[]()\\,.! aé猫1", "<loc_5>", "</s>", "<label>", "<pad>", "[x](1, 2, 3, 4)", " Answer"]),
+    max_size=6,
 ).map("".join)
 
 

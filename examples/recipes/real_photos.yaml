@@ -11,7 +11,7 @@ freeze_vision: true
 config:
   image_size: 224
 
-max_steps: 2600
+max_steps: 2200
 per_device_train_batch_size: 16
 per_device_eval_batch_size: 32
 learning_rate: 1.0e-4
@@ -23,5 +23,7 @@ use_cpu: true
 max_eval_samples: 400
 generation_max_length: 48
 logging_steps: 25
-save_steps: 500
+eval_strategy: steps
+eval_steps: 400
+save_steps: 400
 save_total_limit: 1

@@ -1,0 +1,37 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALLED := .venv/.installed
+OLDEST := .venv/oldest
+
+.PHONY: install demo test test-oldest lint
+
+install: $(INSTALLED)
+
+$(INSTALLED): setup.py constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+demo: runs/shapes/model.safetensors
+	$(BIN)/python examples/draw_answers.py runs/shapes runs/shapes-data/test.jsonl runs/demo.png
+
+runs/shapes-data/test.jsonl: | $(INSTALLED)
+	rm -rf runs/shapes-data
+	$(BIN)/msgen prepare --shapes 20000 --validation 0.02 --test 0.02 --output runs/shapes-data
+
+runs/shapes/model.safetensors: | runs/shapes-data/test.jsonl $(INSTALLED)
+	$(BIN)/msgen train examples/recipes/shapes.yaml --resume_from_checkpoint last
+
+test: $(INSTALLED)
+	$(BIN)/pytest
+
+# Generation and loading on the oldest supported Transformers, whose cache argument has another name.
+test-oldest: $(INSTALLED)
+	$(BIN)/pip install --quiet --upgrade --no-deps --target $(OLDEST) --requirement .ci/oldest.txt
+	PYTHONPATH=$(CURDIR)/$(OLDEST) $(BIN)/python -c 'import transformers; assert transformers.__version__ == "5.17.0"'
+	PYTHONPATH=$(CURDIR)/$(OLDEST) $(BIN)/pytest tests/test_generation.py tests/test_loading.py tests/test_pipeline.py
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
