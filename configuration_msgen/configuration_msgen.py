@@ -52,13 +52,13 @@ class MSGeNConfig(PreTrainedConfig):
     """
 
     model_type = "msgen"
-    sub_configs = {"vision_config": ResNetConfig}  # noqa: RUF012
-    attribute_map = {  # noqa: RUF012
+    sub_configs = {"vision_config": ResNetConfig}
+    attribute_map = {
         "hidden_size": "d_model",
         "num_hidden_layers": "decoder_layers",
         "num_attention_heads": "decoder_attention_heads",
     }
-    keys_to_ignore_at_inference = ["cache", "past_key_values"]  # noqa: RUF012
+    keys_to_ignore_at_inference = ["cache", "past_key_values"]
 
     vision_config: Any = None
     image_size: int = 384

@@ -43,7 +43,7 @@ class MSGeNFusionLayer(MSGeNLayer):
 
 
 class MSGeNEncoder(MSGeNPreTrainedModel):
-    _can_record_outputs = {"hidden_states": MSGeNFusionLayer, "attentions": MSGeNAttention}  # noqa: RUF012
+    _can_record_outputs = {"hidden_states": MSGeNFusionLayer, "attentions": MSGeNAttention}
 
     def __init__(self, config: MSGeNConfig) -> None:
         super().__init__(config)

@@ -82,7 +82,7 @@ class MSGeNLogitsProcessor(LogitsProcessor):
         self.logits = logits.masked_fill_(~self.legal, -torch.inf)
         return self.logits
 
-    def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:  # type: ignore[override]
+    def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
         scores = torch.where(self.legal, scores, -torch.inf)
         blocked = scores.amax(-1) == -torch.inf
         scores[blocked] = self.logits[blocked]

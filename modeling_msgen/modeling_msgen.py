@@ -39,7 +39,7 @@ class MSGeNOutput(Seq2SeqLMOutput):
 class MSGeNForExplainedVQA(MSGeNPreTrainedModel, GenerationMixin):
     """Answers a question about a photo and explains the answer in words and boxes."""
 
-    _tied_weights_keys = {"lm_head.weight": "encoder.embed_tokens.weight"}  # noqa: RUF012
+    _tied_weights_keys = {"lm_head.weight": "encoder.embed_tokens.weight"}
 
     def __init__(self, config: MSGeNConfig) -> None:
         config.validate()  # from_pretrained() applies its overrides after the config has checked itself
@@ -161,7 +161,7 @@ class MSGeNForExplainedVQA(MSGeNPreTrainedModel, GenerationMixin):
         return torch.cat([self.lm_head(features), self.marker_head(features)], dim=-1)
 
     @torch.no_grad()
-    def generate(  # type: ignore[override]
+    def generate(
         self,
         inputs: torch.Tensor | None = None,
         generation_config: GenerationConfig | None = None,
@@ -213,7 +213,7 @@ class MSGeNForExplainedVQA(MSGeNPreTrainedModel, GenerationMixin):
             **kwargs,
         )
 
-    def prepare_inputs_for_generation(  # type: ignore[override]
+    def prepare_inputs_for_generation(
         self, input_ids: torch.Tensor, decoder_selector: MSGeNLogitsProcessor | None = None, **kwargs: Any
     ) -> dict[str, Any]:
         # With a cache `forward` sees only the last token, and the grammar needs them all.

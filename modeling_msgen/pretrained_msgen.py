@@ -17,10 +17,10 @@ POSITION_STD = 0.5
 class MSGeNPreTrainedModel(PreTrainedModel):
     config: MSGeNConfig
     main_input_name = "input_ids"
-    input_modalities = ("image", "text")
+    input_modalities = ["image", "text"]
     supports_gradient_checkpointing = True
     _supports_sdpa = True
-    _no_split_modules = ["MSGeNFusionLayer", "MSGeNReasonerLayer", "MSGeNVision"]  # noqa: RUF012
+    _no_split_modules = ["MSGeNFusionLayer", "MSGeNReasonerLayer", "MSGeNVision"]
 
     @torch.no_grad()
     def _init_weights(self, module: nn.Module) -> None:

@@ -58,7 +58,7 @@ class MSGeNReasonerLayer(MSGeNLayer):
 
 
 class MSGeNReasoner(MSGeNPreTrainedModel):
-    _can_record_outputs = {  # noqa: RUF012
+    _can_record_outputs = {
         "hidden_states": MSGeNReasonerLayer,
         "attentions": OutputRecorder(MSGeNAttention, index=1, layer_name="self_attn"),
         "cross_attentions": OutputRecorder(MSGeNAttention, index=1, layer_name="encoder_attn"),

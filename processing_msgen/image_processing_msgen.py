@@ -44,7 +44,7 @@ class MSGeNImageProcessor(PilBackend):
     do_resize = True
     do_rescale = True
     do_normalize = True
-    size: Any = {"height": 384, "width": 384}  # noqa: RUF012
+    size: Any = {"height": 384, "width": 384}
     resample = Image.Resampling.BICUBIC
     image_mean = IMAGENET_DEFAULT_MEAN
     image_std = IMAGENET_DEFAULT_STD

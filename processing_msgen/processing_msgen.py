@@ -65,7 +65,7 @@ class MSGeNProcessor(ProcessorMixin):
             **self.template.token_settings(),
         }
 
-    def __call__(  # type: ignore[override]
+    def __call__(
         self,
         images: PhotoInput | Sequence[PhotoInput],
         text: str | Sequence[str],
@@ -96,7 +96,7 @@ class MSGeNProcessor(ProcessorMixin):
         sizes = [(photo.height, photo.width) for photo in photos]
         if len(photos) == 1:
             pixel_values, sizes = pixel_values * len(questions), sizes * len(questions)
-        answers = [None] * len(questions) if answer is None else _as_list(answer)
+        answers: list[Any] = [None] * len(questions) if answer is None else _as_list(answer)
         explanations = [None] * len(questions) if explanation is None else _as_list(explanation)
         for name, values in (("photos", sizes), ("answers", answers), ("explanations", explanations)):
             if len(values) != len(questions):

@@ -7,33 +7,36 @@ from typing import Any
 
 import yaml
 from transformers import HfArgumentParser, Seq2SeqTrainingArguments
-from transformers.hf_argparser import HfArg
 
 from ..building import TEXT_DONOR, VISION_DONOR
 
 
+def flag(help: str, **default: Any) -> Any:
+    return field(metadata={"help": help}, **default)
+
+
 @dataclass
 class ModelArguments:
-    model_name_or_path: str | None = HfArg(default=None, help="An MSGeN checkpoint to go on from.")
-    text_model_name_or_path: str = HfArg(default=TEXT_DONOR, help="Otherwise, the BART to warm-start from.")
-    vision_model_name_or_path: str = HfArg(default=VISION_DONOR, help="The ResNet to warm-start from.")
-    resnet_stages: list[int] = HfArg(default_factory=lambda: [3], help="The stages of that ResNet to use.")
-    from_scratch: bool = HfArg(default=False, help="Random weights, and a vocabulary learned from the training data.")
-    config_overrides: list[str] = HfArg(
+    model_name_or_path: str | None = flag(default=None, help="An MSGeN checkpoint to go on from.")
+    text_model_name_or_path: str = flag(default=TEXT_DONOR, help="Otherwise, the BART to warm-start from.")
+    vision_model_name_or_path: str = flag(default=VISION_DONOR, help="The ResNet to warm-start from.")
+    resnet_stages: list[int] = flag(default_factory=lambda: [3], help="The stages of that ResNet to use.")
+    from_scratch: bool = flag(default=False, help="Random weights, and a vocabulary learned from the training data.")
+    config_overrides: list[str] = flag(
         default_factory=list, help="MSGeNConfig settings, as in: order=alpha recipe=paper image_size=224"
     )
-    freeze_vision: bool = HfArg(default=False, help="Do not train the ResNet.")
+    freeze_vision: bool = flag(default=False, help="Do not train the ResNet.")
 
 
 @dataclass
 class DataArguments:
-    train_file: list[str] = HfArg(default_factory=list, help="JSON Lines files of records.")
-    validation_file: list[str] = HfArg(default_factory=list, help="The same, for evaluation.")
-    dataset_name: str | None = HfArg(default=None, help="Or a data set with `train` and `validation` splits.")
+    train_file: list[str] = flag(default_factory=list, help="JSON Lines files of records.")
+    validation_file: list[str] = flag(default_factory=list, help="The same, for evaluation.")
+    dataset_name: str | None = flag(default=None, help="Or a data set with `train` and `validation` splits.")
     dataset_config_name: str | None = None
-    max_train_samples: int | None = HfArg(default=None, help="Use a random sample of this size.")
-    max_eval_samples: int | None = HfArg(default=None, help="Use a random sample of this size.")
-    direct_task_ratio: float | None = HfArg(
+    max_train_samples: int | None = flag(default=None, help="Use a random sample of this size.")
+    max_eval_samples: int | None = flag(default=None, help="Use a random sample of this size.")
+    direct_task_ratio: float | None = flag(
         default=None,
         help="The share of explained records that also train the direct task. Default: 0.1, or 0 with recipe=paper.",
     )
@@ -41,11 +44,10 @@ class DataArguments:
 
 @dataclass
 class MSGeNTrainingArguments(Seq2SeqTrainingArguments):
-    new_parameters_learning_rate: float | None = HfArg(
+    new_parameters_learning_rate: float | None = flag(
         default=None, help="The learning rate of the parts that no donor provides. Default: --learning_rate."
     )
-    predict_with_generate: bool = field(default=True, metadata={"help": "Evaluate answers and boxes by generating."})
-    remove_unused_columns: bool = field(default=False, metadata={"help": "Must stay off: the collator reads them."})
+    predict_with_generate: bool = flag(default=True, help="Evaluate answers and boxes by generating.")
 
 
 def parse_arguments(

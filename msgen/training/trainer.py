@@ -26,13 +26,16 @@ class MSGeNTrainer(Seq2SeqTrainer):
     With `predict_with_generate`, evaluation reports `accuracy` and `matched_iou`, both times 100.
     """
 
-    def __init__(self, *args: Any, processing_class: MSGeNProcessor, **kwargs: Any) -> None:
+    args: Any
+    model: Any
+
+    def __init__(self, model: Any, args: Any, *, processing_class: MSGeNProcessor, **kwargs: Any) -> None:
         kwargs.setdefault("data_collator", MSGeNCollator(processing_class))
-        super().__init__(*args, processing_class=processing_class, **kwargs)
+        super().__init__(model, args, processing_class=processing_class, **kwargs)
         if self.args.label_smoothing_factor:
             raise ValueError("label_smoothing_factor would drop the Selector's loss; set the config's label_smoothing")
         self.processor = processing_class
-        self.args.remove_unused_columns = False
+        self.args.remove_unused_columns = False  # the collator reads them
         if self.compute_metrics is None and self.args.predict_with_generate:
             self.compute_metrics = self._score
         if not self.args.fp16:  # there, loss scaling overflows on purpose and skips the step
@@ -69,7 +72,7 @@ class MSGeNTrainer(Seq2SeqTrainer):
             for output, reference in zip(outputs, wanted, strict=True)
             if reference["regions"]
         ]
-        scores = {"accuracy": correct, "matched_iou": overlaps}
+        scores: dict[str, list[Any]] = {"accuracy": correct, "matched_iou": overlaps}
         return {name: 100 * statistics.fmean(values) for name, values in scores.items() if values}
 
 
