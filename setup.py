@@ -11,6 +11,7 @@ setup(
     license="Apache-2.0",
     python_requires=">=3.11",
     packages=find_packages(include=["msgen", "msgen.*", "*_msgen"]),
+    py_modules=["msgen_cli"],
     install_requires=[
         "accelerate>=1.1",
         "datasets>=4",
@@ -28,5 +29,5 @@ setup(
         "transformers>=5.17,<6",
     ],
     extras_require={"dev": ["hypothesis", "mypy", "pytest", "ruff", "types-PyYAML", "types-tqdm"]},
-    entry_points={"console_scripts": ["msgen = msgen.cli:main"]},
+    entry_points={"console_scripts": ["msgen = msgen_cli:main"]},
 )

@@ -5,7 +5,7 @@
 
 import sys
 
-from msgen.cli import main
+from msgen_cli import main
 
 if __name__ == "__main__":
     sys.exit(main(["train", *sys.argv[1:]]))

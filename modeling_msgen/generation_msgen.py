@@ -1,6 +1,7 @@
 """The Selector-aware logits processor, and the settings of one call to `generate`."""
 
 import functools
+import warnings
 from typing import Any, NamedTuple
 
 import torch
@@ -10,6 +11,8 @@ from .configuration_msgen import MSGeNConfig
 from .grammar_msgen import Grammar, Kind, Slot, Symbol
 
 DEFAULT_MAX_LENGTH = 128
+# A long explanation must leave this many extra tokens to the answer, or a quarter of the spare room if that is less.
+ANSWER_RESERVE = 7
 
 
 class Options(NamedTuple):
@@ -55,7 +58,7 @@ class MSGeNLogitsProcessor(LogitsProcessor):
         for index, row in enumerate(ids.tolist()):
             grammar = self.grammars[index * len(self.grammars) // len(ids)]
             state = functools.reduce(grammar.advance, row[1:], grammar.start)
-            symbols = grammar.legal(state, self.max_length - len(row))
+            symbols = grammar.legal(state, self.max_length - len(row), self.reserve)
             masks.append(self._mask(grammar, symbols, ids.device))
             options.append((len(symbols - {Kind.COORDINATE}) > 1, Kind.COORDINATE in symbols))
             # x2 ≥ x1 and y2 ≥ y1
@@ -88,6 +91,19 @@ class MSGeNLogitsProcessor(LogitsProcessor):
         scores[blocked] = self.logits[blocked]
         return scores.log_softmax(-1).add_(self.selector_scores[:, None])
 
+    def warn_if_limited(self, sequences: torch.Tensor) -> None:
+        """Warn if the length limit, and not the model, ended any text of the finished `sequences`."""
+        for index, row in enumerate(sequences.tolist()):
+            grammar = self.grammars[index * len(self.grammars) // len(sequences)]
+            state = grammar.start
+            for length, token in enumerate(row[1:], 1):
+                legal = grammar.legal(state, self.max_length - length, self.reserve)
+                if Kind.WORD in grammar.edges[state] and Kind.WORD not in legal:
+                    message = "the length limit ended an explanation or an answer early; raise max_new_tokens"
+                    warnings.warn(message, stacklevel=2)
+                    return
+                state = grammar.advance(state, token)
+
     def _start(self, ids: torch.Tensor) -> None:
         self._started = True
         length = ids.shape[1]
@@ -105,6 +121,7 @@ class MSGeNLogitsProcessor(LogitsProcessor):
                 f"the length limit is too short for the template, which needs max_new_tokens >= {needed} "
                 f"(max_length >= {length + needed}); there is room for {self.max_length - length}"
             )
+        self.reserve = min(ANSWER_RESERVE, (self.max_length - length - needed) // 4)
 
     def _mask(self, grammar: Grammar, symbols: frozenset[Symbol], device: torch.device) -> torch.Tensor:
         if (grammar, symbols) not in self._masks:

@@ -31,10 +31,13 @@ class Slot(IntEnum):
 
 
 class Section(NamedTuple):
-    """Free text (`"answer"` or `"explanation"`) or none, then the tokens that close it."""
+    """Free text (`"answer"` or `"explanation"`) or none, then the tokens that close it.
+
+    The last section ends with the end token instead, and must not spell its `closer`.
+    """
 
     text: str | None
-    closer: tuple[int, ...]
+    closer: tuple[int, ...] = ()
 
 
 class State(NamedTuple):
@@ -54,7 +57,8 @@ class Grammar:
         self.marker_id = config.marker_token_id
         self.sections = _sections(config, direct)
         self.end = State(len(self.sections))
-        self.literals = {token for section in self.sections for token in section.closer}
+        self.eos_id = config.eos_token_id
+        self.literals = {self.eos_id, *(token for section in self.sections for token in section.closer)}
         self.blanks = set(config.blank_token_ids)
         self.symbols: dict[int, Symbol] = {
             **dict.fromkeys(config.blank_token_ids, Kind.BLANK),
@@ -62,7 +66,6 @@ class Grammar:
             **{token: token for token in self.literals},
             self.marker_id: Kind.MARKER,
         }
-        self.eos_id = config.eos_token_id
         self.edges = self._explore()
         self.needed = self._distances_to_end()
 
@@ -71,11 +74,15 @@ class Grammar:
         symbol = Kind.COORDINATE if token > self.marker_id else self.symbols.get(token, Kind.WORD)
         return self.edges[state].get(symbol, self.end)
 
-    def legal(self, state: State, remaining: int) -> frozenset[Symbol]:
-        """The symbols after which the template can still be finished, with `remaining` tokens in all."""
-        if state == self.end:
-            return frozenset([self.eos_id])
-        return frozenset(symbol for symbol, target in self.edges[state].items() if self.needed[target] < remaining)
+    def legal(self, state: State, remaining: int, reserve: int = 0) -> frozenset[Symbol]:
+        """The symbols after which the template can still be finished, with `remaining` tokens in all.
+
+        An answer that is yet to begin keeps `reserve` more tokens than the one it must have.
+        """
+        if self.sections[-1].text == "answer" and state.section < len(self.sections) - 1:
+            remaining -= reserve
+        symbols = frozenset(symbol for symbol, target in self.edges[state].items() if self.needed[target] < remaining)
+        return symbols or frozenset([self.eos_id])  # finished rows and dead beams still need a token
 
     def _step(self, state: State, symbol: Symbol) -> State | None:
         if state == self.end:
@@ -83,18 +90,21 @@ class Grammar:
         if state.slot != Slot.TEXT:
             return self._step_in_region(state, symbol)
         text, closer = self.sections[state.section]
-        if symbol == closer[state.matched]:
+        is_last = state.section == len(self.sections) - 1
+        if symbol == self.eos_id:
+            return self.end if is_last and (state.filled or state.matched) else None
+        if closer and symbol == closer[state.matched]:
             if state.matched + 1 < len(closer):
                 return state._replace(matched=state.matched + 1)
-            return State(state.section + 1) if state.filled or text is None else None
-        if text is None or symbol == self.eos_id:
+            return State(state.section + 1) if not is_last and (state.filled or text is None) else None
+        if text is None:
             return None
         if symbol in (Kind.MARKER, Kind.COORDINATE):
             opener, slot = (Kind.MARKER, Slot.LABEL) if self.use_box_labels else (Kind.COORDINATE, Slot.Y1)
             return State(state.section, filled=True, slot=slot) if text == "explanation" and symbol == opener else None
         # A closer that broke off was content after all, and this token may begin another.
         filled = state.filled or state.matched > 0 or not self._is_blank(symbol)
-        return State(state.section, int(symbol == closer[0]), filled)
+        return State(state.section, int(symbol in closer[:1]), filled)
 
     def _step_in_region(self, state: State, symbol: Symbol) -> State | None:
         if symbol == Kind.COORDINATE:
@@ -133,8 +143,8 @@ class Grammar:
 
 def _sections(config: MSGeNConfig, direct: bool) -> list[Section]:
     ids = {name: tuple(tokens) for name, tokens in config.template_token_ids.items()}
-    end = (config.eos_token_id,)
-    if direct:
-        return [Section(None, ids["answer_opening"]), Section("answer", end)]
+    if direct:  # under alpha, an answer that held the separator would be read as explained
+        separator = ids["explanation_separator"] if config.order == "alpha" else ()
+        return [Section(None, ids["answer_opening"]), Section("answer", separator)]
     first, second = ("explanation", "answer") if config.order == "beta" else ("answer", "explanation")
-    return [Section(None, ids[f"{first}_opening"]), Section(first, ids[f"{second}_separator"]), Section(second, end)]
+    return [Section(None, ids[f"{first}_opening"]), Section(first, ids[f"{second}_separator"]), Section(second)]

@@ -199,7 +199,7 @@ class MSGeNForExplainedVQA(MSGeNPreTrainedModel, GenerationMixin):
         encoded = kwargs.pop("encoder_outputs", None) or self.encoder(
             input_ids, pixel_values, attention_mask, return_dict=True, **recorded
         )
-        return super().generate(
+        output = super().generate(
             input_ids,
             generation_config,
             [*(logits_processor or []), selector],
@@ -212,6 +212,8 @@ class MSGeNForExplainedVQA(MSGeNPreTrainedModel, GenerationMixin):
             decoder_selector=selector,
             **kwargs,
         )
+        selector.warn_if_limited(getattr(output, "sequences", output))
+        return output
 
     def prepare_inputs_for_generation(
         self, input_ids: torch.Tensor, decoder_selector: MSGeNLogitsProcessor | None = None, **kwargs: Any

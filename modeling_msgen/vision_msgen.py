@@ -49,6 +49,7 @@ class MSGeNVision(nn.Module):
         grid_sizes = [config.image_size // patch_size for patch_size in config.patch_sizes[used]]
         self.positions = MSGeNPatchPositions(config, grid_sizes[-1])
         self.fine_positions = MSGeNPatchPositions(config, grid_sizes[0]) if len(grid_sizes) > 1 else None
+        self.train()  # a new module is in training mode without this call
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)

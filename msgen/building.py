@@ -39,8 +39,10 @@ def from_scratch(tokenizer: PreTrainedTokenizerBase, **settings: Any) -> tuple[M
         tokenizer,
         **{name: settings[name] for name in PROCESSOR_SETTINGS if name in settings},
     )
-    config = MSGeNConfig(**{"freeze_batch_norm": False, **settings, **processor.config_settings()})
-    return MSGeNForExplainedVQA(config), processor
+    fixed = processor.config_settings()
+    _refuse_clashes(settings, fixed, "the tokenizer")
+    config = MSGeNConfig(**{"freeze_batch_norm": False, **settings, **fixed})
+    return MSGeNForExplainedVQA(config).eval(), processor  # in eval mode, as from_pretrained() gives it
 
 
 def warm_start(
@@ -68,8 +70,7 @@ def warm_start(
             "out_indices": sorted(resnet_stages),
         }
     )
-    if clashes := [name for name in fixed if settings.get(name, fixed[name]) != fixed[name]]:
-        raise ValueError(f"the donors decide {', '.join(clashes)}; only a model built from scratch can set them")
+    _refuse_clashes(settings, fixed, "the donors")
     if bart_config.scale_embedding:
         raise ValueError(f"{text_model} scales its embeddings, which MSGeN does not")
     settings = {"freeze_batch_norm": True, **settings, **fixed, "tie_word_embeddings": bart_config.tie_word_embeddings}
@@ -99,6 +100,17 @@ def check_settings(settings: Iterable[str]) -> None:
     """Configs accept any name in silence, so a misspelt setting would be ignored."""
     if unknown := sorted(set(settings) - set(MSGeNConfig.__dataclass_fields__)):
         raise ValueError(f"MSGeNConfig has no setting {', '.join(unknown)}")
+
+
+def check_pair(config: MSGeNConfig, processor: MSGeNProcessor) -> None:
+    """A processor with another template would misread the model's output."""
+    if differing := [name for name in PROCESSOR_SETTINGS if getattr(config, name) != getattr(processor, name)]:
+        raise ValueError(f"the model and the processor disagree on {', '.join(differing)}")
+
+
+def _refuse_clashes(settings: dict[str, Any], fixed: dict[str, Any], source: str) -> None:
+    if clashes := [name for name in fixed if settings.get(name, fixed[name]) != fixed[name]]:
+        raise ValueError(f"these settings come from {source} and cannot be chosen: {', '.join(clashes)}")
 
 
 def _donor_config(name: str, model_type: str) -> PreTrainedConfig:

@@ -9,6 +9,8 @@ from PIL import Image, ImageDraw, ImageFont
 
 from processing_msgen import PhotoInput, Region, load_photo, parse_notation
 
+from .data.records import first_reference, references
+
 # Dark enough to read on white. The first few also differ for people with red-green colour blindness.
 PALETTE = ("#0072b2", "#d55e00", "#008a63", "#b0369b", "#8a6d00", "#5a3fc0", "#c1121f", "#00798c")
 INK, FAINT = "#1a1a1a", "#666666"
@@ -25,14 +27,14 @@ def draw(image: PhotoInput, result: Mapping[str, Any], question: str | None = No
     font = _font(round(width / 26))
     margin, line_height = round(width / 40), round(width / 19)
 
-    pieces = parse_notation(result.get("explanation") or "")
+    pieces = parse_notation(first_reference(result, "explanation") or "")
     regions = [piece for piece in pieces if isinstance(piece, Region)]
     colours = dict(zip(dict.fromkeys(region.box for region in regions), itertools.cycle(PALETTE)))
     paragraphs = [[(question, FAINT)]] if question else []
     if pieces:
         runs = [(p, INK) if isinstance(p, str) else (p.label or "[box]", colours[p.box]) for p in pieces]
         paragraphs.append([("Because ", INK), *runs, (".", INK)])
-    paragraphs.append([(f"Answer: {result['answer']}", INK)])
+    paragraphs.append([(f"Answer: {' / '.join(references(result, 'answer'))}", INK)])
     lines = [line for runs in paragraphs for line in _wrap(runs, font, width - 2 * margin)]
 
     figure = Image.new("RGB", (width, photo.height + 2 * margin + len(lines) * line_height), "white")

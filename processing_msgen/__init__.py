@@ -8,7 +8,7 @@ from transformers.models.auto.image_processing_auto import AutoImageProcessor
 from configuration_msgen import MSGeNConfig
 
 from .boxes_msgen import Box, Size, clip_box
-from .image_processing_msgen import MSGeNImageProcessor, PhotoInput, load_photo
+from .image_processing_msgen import MSGeNImageProcessor, PhotoInput, load_photo, photo_size
 from .notation_msgen import Piece, Region, find_regions, format_notation, parse_notation
 from .processing_msgen import MSGeNProcessor
 
@@ -28,4 +28,5 @@ __all__ = [
     "format_notation",
     "load_photo",
     "parse_notation",
+    "photo_size",
 ]

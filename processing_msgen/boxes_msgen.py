@@ -5,6 +5,8 @@ from collections.abc import Sequence
 
 Box = tuple[float, float, float, float]  # x1, y1, x2, y2
 Size = tuple[int, int]  # height, width
+# A box may pass the photo's edge by this share of the side. More than that is another frame or scale.
+OVERSHOOT = 0.1
 
 
 def clip_box(box: Box, size: Size) -> Box:
@@ -16,8 +18,8 @@ def clip_box(box: Box, size: Size) -> Box:
 def box_to_bins(box: Box, size: Size, num_bins: int) -> list[int]:
     """The paper's floor(1000 x / W), with the far edge in the last bin."""
     height, width = size
-    if box[0] > width or box[1] > height or box[2] < 0 or box[3] < 0:
-        raise ValueError(f"the box {box} lies outside the photo, which is {width} wide and {height} high")
+    if any(abs(value / side - 0.5) > 0.5 + OVERSHOOT for value, side in zip(box, (width, height) * 2, strict=True)):
+        raise ValueError(f"the box {box} reaches far outside the photo, which is {width} wide and {height} high")
     if max(box) <= 1 < min(size) and any(value % 1 for value in box):
         raise ValueError(f"the box {box} looks like fractions of the photo's size; boxes are in pixels")
     return [

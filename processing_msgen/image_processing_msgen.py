@@ -2,13 +2,17 @@
 
 import io
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageOps
 from transformers.image_processing_backends import PilBackend
 from transformers.image_transforms import to_pil_image
 from transformers.image_utils import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
+
+from .boxes_msgen import Size
 
 PhotoInput = str | os.PathLike[str] | bytes | Image.Image | np.ndarray
 
@@ -18,11 +22,29 @@ def load_photo(source: PhotoInput) -> Image.Image:
 
     A string is always a local path, never a URL.
     """
+    with _opened(source) as photo:
+        return _as_seen(photo)
+
+
+def photo_size(source: PhotoInput) -> Size:
+    """The (height, width) of `load_photo(source)`, from the file's header."""
+    with _opened(source) as photo:
+        return photo.size if is_sideways(photo) else (photo.height, photo.width)
+
+
+def is_sideways(photo: Image.Image) -> bool:
+    """Whether turning it upright swaps its width and height."""
+    return photo.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+
+
+@contextmanager
+def _opened(source: PhotoInput) -> Iterator[Image.Image]:
     if not isinstance(source, str | os.PathLike | bytes):
-        return _as_seen(source if isinstance(source, Image.Image) else to_pil_image(source))
+        yield source if isinstance(source, Image.Image) else to_pil_image(np.atleast_3d(source))
+        return
     try:
         with Image.open(io.BytesIO(source) if isinstance(source, bytes) else source) as photo:
-            return _as_seen(photo)
+            yield photo
     except (OSError, SyntaxError, Image.DecompressionBombError) as error:
         name = "from bytes" if isinstance(source, bytes) else os.fspath(source)
         raise OSError(f"cannot read the photo {name}: {getattr(error, 'strerror', None) or error}") from error

@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from PIL import Image, ImageOps
 from transformers import BatchFeature, PreTrainedTokenizerBase, ProcessorMixin
 
 from .boxes_msgen import Size
-from .image_processing_msgen import MSGeNImageProcessor, PhotoInput, load_photo
+from .image_processing_msgen import MSGeNImageProcessor, PhotoInput, is_sideways, load_photo
 from .notation_msgen import Region, format_notation
 from .template_msgen import MARKER_TOKEN, Output, Template
 
@@ -78,7 +79,8 @@ class MSGeNProcessor(ProcessorMixin):
         """Encode one example, or lists of them.
 
         Args:
-            images: Paths, bytes, Pillow images or arrays. A single photo serves every question.
+            images: Paths, bytes, Pillow images or arrays. A single photo serves every question. A Pillow image that
+                EXIF lays on its side is turned upright in place, so that its size is the one for `target_sizes`.
             text: The questions.
             answer: If given, the result has `labels`.
             explanation: In the notation `[label](x1, y1, x2, y2)`. An answer without one trains the direct task.
@@ -91,6 +93,9 @@ class MSGeNProcessor(ProcessorMixin):
         if answer is None and explanation is not None:
             raise ValueError("an explanation needs its answer")
         questions = _as_list(text)
+        for image in _as_list(images):
+            if isinstance(image, Image.Image) and is_sideways(image):
+                ImageOps.exif_transpose(image, in_place=True)
         photos = [load_photo(image) for image in _as_list(images)]
         pixel_values = self.image_processor(photos)["pixel_values"]
         sizes = [(photo.height, photo.width) for photo in photos]

@@ -67,13 +67,13 @@ class Template:
     def encode_target(self, answer: str, explanation: str | None, size: Size) -> list[int]:
         answer_ids = self._encode_words(" " + _stripped(answer, "answer"))
         if explanation is None:
+            if self.order == "alpha":
+                self._refuse_separator(answer_ids)
             return [*self.phrases["answer_opening"], *answer_ids, self.eos_id]
         explanation_ids = self._encode_grounded(_stripped(explanation, "explanation"), size)
         first, second = (explanation_ids, answer_ids) if self.order == "beta" else (answer_ids, explanation_ids)
         opening, separator = self._joints()
-        if self._find_separator(first) is not None:
-            text = explanation if self.order == "beta" else answer
-            raise ValueError(f"{text!r} contains the template's separator {self._decode_words(separator)!r}")
+        self._refuse_separator(first)
         return [*opening, *first, *separator, *second, self.eos_id]
 
     def decode_target(self, ids: list[int], size: Size) -> Output:
@@ -109,6 +109,11 @@ class Template:
                 return position
         return None
 
+    def _refuse_separator(self, ids: list[int]) -> None:
+        if self._find_separator(ids) is not None:
+            text, separator = self._decode_words(ids).strip(), self._decode_words(self._joints()[1])
+            raise ValueError(f"{text!r} contains the template's separator {separator!r}")
+
     def _encode_words(self, text: str) -> list[int]:
         return self.tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True) if text else []
 
@@ -133,6 +138,8 @@ class Template:
         return ids + self._encode_words(words)
 
     def _decode_answer(self, ids: list[int], span: range) -> Output:
+        if max(ids[span.start : span.stop], default=0) >= self.marker_id:
+            raise ValueError(f"the output does not follow the {self.order} template: {self._decode_words(ids)!r}")
         return Output(self._decode_words(ids[span.start : span.stop]).strip(), range(span.start, span.stop + 1))
 
     def _decode_grounded(self, ids: list[int], span: range, size: Size) -> tuple[list[Piece], list[int]]:

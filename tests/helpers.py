@@ -30,6 +30,7 @@ VARIANTS = {
     "no_pointer": {"use_pointer": False},
     "alpha_no_labels_no_pointer": {"order": "alpha", "use_box_labels": False, "use_pointer": False},
     "direct": {"direct_task": True},
+    "alpha_direct": {"order": "alpha", "direct_task": True},
     "two_stages": {"vision_config": TWO_STAGES},
 }
 QUESTIONS = ["What is next to the cup?", "Is there a dog?", "What colour is the large thing on the left of the wall?"]

@@ -6,7 +6,6 @@ import pytest
 from helpers import read_lines
 from PIL import Image
 
-from msgen.cli import main
 from msgen.data.annotations import read_scenes
 from msgen.data.english import article, plural
 from msgen.data.prepare import SPLITS, Split, prepare_annotations, prepare_shapes
@@ -14,6 +13,7 @@ from msgen.data.questions import build_questions
 from msgen.data.records import read_records, references
 from msgen.data.shapes import COLOURS
 from msgen.metrics import box_iou, is_correct, matched_iou
+from msgen_cli import main
 from processing_msgen import find_regions, format_notation
 
 RECORD = {"id": "007", "image": "a.png", "question": "Où?", "answer": "None"}
@@ -196,6 +196,13 @@ def test_records_as_people_save_them(tmp_path):
     first, second = read_records(path, require_answer=True)
     assert first == {**RECORD, "image": str(tmp_path / "a.png")}
     assert (second["id"], references(second, "answer"), references(second, "explanation")) == ("3", ["2", "two"], [])
+
+
+def test_photos_lie_beside_a_linked_file_not_its_target(tmp_path):
+    (tmp_path / "blobs").mkdir()
+    (tmp_path / "blobs/x").write_text(json.dumps(RECORD))
+    (tmp_path / "records.jsonl").symlink_to("blobs/x")
+    assert next(read_records(tmp_path / "records.jsonl"))["image"] == str(tmp_path / "a.png")
 
 
 @pytest.mark.parametrize(

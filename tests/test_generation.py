@@ -10,13 +10,13 @@ from transformers import GenerationConfig, LogitsProcessor, LogitsProcessorList
 
 from processing_msgen import find_regions
 
-pytestmark = pytest.mark.filterwarnings("ignore:Unfeasible length constraints")
+pytestmark = pytest.mark.filterwarnings("ignore:Unfeasible length constraints", "ignore:the length limit ended")
 
 METHODS = {
     "greedy": {},
     "beams": {"num_beams": 3, "num_return_sequences": 3},
     "nucleus": {"do_sample": True, "top_p": 0.9, "num_return_sequences": 2},
-    "sampled_beams": {"do_sample": True, "num_beams": 2},
+    "sampled_beams": {"do_sample": True, "num_beams": 5, "top_p": 0.5, "temperature": 0.3},
 }
 MODELS = {name: make_model(**settings) for name, settings in VARIANTS.items()}
 
@@ -75,7 +75,7 @@ def test_random_weights_always_give_valid_output(method, variant, limit, seed, p
     check_output(model, processor, sequences, limit)
 
 
-@pytest.mark.parametrize("variant", sorted(set(VARIANTS) - {"direct"}))
+@pytest.mark.parametrize("variant", sorted(set(VARIANTS) - {"direct", "alpha_direct"}))
 def test_the_random_models_do_draw_boxes(variant):
     model, processor = MODELS[variant]
     torch.manual_seed(0)
@@ -92,6 +92,20 @@ def test_a_limit_too_short_for_the_template_is_an_error(variant, shortest):
         check_output(model, processor, model.generate(**inputs, **limits), shortest)
         with pytest.raises(ValueError, match=f"too short for the template, which needs max_new_tokens >= {shortest}"):
             model.generate(**inputs, **{name: value - 1 for name, value in limits.items()})
+
+
+def test_an_endless_explanation_leaves_room_for_the_answer():
+    model, processor = MODELS["default"]
+    (word,) = processor.tokenizer.encode(" cup")
+    with pytest.warns(UserWarning, match="length limit ended"):
+        ids = model.generate(**make_batch(processor), sequence_bias=[[[word], 1000.0]])
+    assert {result["answer"] for result in check_output(model, processor, ids, 127)} == {" ".join(["cup"] * 8)}
+
+
+@pytest.mark.filterwarnings("error:the length limit ended")
+def test_output_that_ends_by_itself_gives_no_warning():
+    model, processor = MODELS["direct"]
+    assert model.generate(**make_batch(processor), sequence_bias=[[[2], 1000.0]]).shape[1] < 8
 
 
 def test_the_limit_is_found_wherever_it_is_set():

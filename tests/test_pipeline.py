@@ -1,15 +1,19 @@
 import json
+import subprocess
+import sys
 
 import datasets
 import numpy as np
 import pytest
 import transformers
-from helpers import QUESTIONS, SIZES, make_batch, make_photos, read_lines, write_examples
+from helpers import QUESTIONS, SIZES, make_batch, make_model, make_photos, read_lines, write_examples
 from PIL import Image, ImageColor
 
 import msgen
-from msgen.cli import main
 from msgen.drawing import PALETTE
+from msgen_cli import main
+
+pytestmark = pytest.mark.filterwarnings("ignore:the length limit ended")
 
 EXAMPLES = [{"image": photo, "question": question} for photo, question in zip(make_photos(), QUESTIONS, strict=True)]
 
@@ -62,6 +66,24 @@ def test_the_direct_task(vqa):
 def test_the_task_is_registered_with_transformers(vqa, checkpoint):
     stock = transformers.pipeline("explained-vqa", model=str(checkpoint), device="cpu")
     assert stock(**EXAMPLES[0], max_new_tokens=24) == vqa(**EXAMPLES[0])
+
+
+def test_importing_msgen_is_enough_and_help_needs_no_torch():
+    for script in (
+        "import msgen, transformers.pipelines as p; assert 'explained-vqa' in p.get_supported_tasks()",
+        "import sys; sys.modules['torch'] = None; import msgen_cli; msgen_cli.main(['ask', '--help'])",
+    ):
+        subprocess.run([sys.executable, "-c", script], check=True, capture_output=True)
+
+
+def test_a_saved_pipeline_keeps_its_template(tmp_path):
+    model, processor = make_model(order="alpha")
+    original = msgen.ExplainedVQAPipeline(model, processor=processor, device="cpu")
+    original.save_pretrained(tmp_path)
+    reloaded = transformers.pipeline("explained-vqa", model=str(tmp_path), device="cpu")
+    assert without_scores(reloaded(**EXAMPLES[0])) == without_scores(original(**EXAMPLES[0]))
+    with pytest.raises(ValueError, match="disagree on order"):
+        msgen.ExplainedVQAPipeline(model, processor=make_model()[1])
 
 
 def test_bad_calls(vqa):

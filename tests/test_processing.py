@@ -18,6 +18,7 @@ from processing_msgen import (
     format_notation,
     load_photo,
     parse_notation,
+    photo_size,
 )
 
 
@@ -118,6 +119,7 @@ def test_one_photo_serves_several_questions():
         ({"explanation": "[a](1, 2, 3, nan)"}, "finite"),
         ({"explanation": "[a](50, 20, 10, 40)"}, "reversed corners"),
         ({"explanation": "[a](300, 20, 310, 40)"}, "outside the photo"),
+        ({"explanation": "[a](50, 60, 700, 900)"}, "outside the photo"),
         ({"explanation": "[a](0.1, 0.2, 0.5, 0.9)"}, "fractions"),
         ({"explanation": "[](1, 2, 3, 4)"}, "no label"),
         ({"explanation": "it is. Answer: red"}, "separator"),
@@ -140,6 +142,11 @@ def test_output_that_was_cut_off_is_refused():
     labels = make_batch(PROCESSOR).labels[:1, :6].tolist()
     with pytest.raises(ValueError, match="stopped before its end"):
         read_back(PROCESSOR, labels, SIZES[:1])
+
+
+def test_output_in_the_other_order_is_refused():
+    with pytest.raises(ValueError, match="does not follow the beta template"):
+        read_back(PROCESSOR, make_batch(PROCESSORS["alpha"]).labels[:1].tolist(), SIZES[:1])
 
 
 def test_scores_on_a_worked_case():
@@ -168,6 +175,11 @@ def test_a_rotated_photo_gives_the_upright_ones_pixels_and_labels(tmp_path):
     for source in (path, str(path), path.read_bytes(), Image.open(io.BytesIO(path.read_bytes())), np.array(upright)):
         actual = PROCESSOR(source, QUESTIONS[0], ANSWERS[0], EXPLANATIONS[0], return_tensors="pt")
         assert all(torch.equal(actual[name], expected[name]) for name in expected)
+        assert photo_size(source) == SIZES[0]
+    photo = Image.open(path)
+    for _ in range(2):
+        assert torch.equal(PROCESSOR(photo, "Why?", return_tensors="pt").pixel_values, expected.pixel_values)
+        assert (photo.height, photo.width) == SIZES[0]  # what users pass as target_sizes
 
 
 @pytest.mark.parametrize(
@@ -176,6 +188,7 @@ def test_a_rotated_photo_gives_the_upright_ones_pixels_and_labels(tmp_path):
         (Image.new("RGBA", (2, 2), (0, 0, 0, 0)), (255, 255, 255)),
         (Image.new("I;16", (2, 2), 0x8000), (128, 128, 128)),
         (Image.new("CMYK", (2, 2), (0, 255, 255, 0)), (255, 0, 0)),
+        (np.full((5, 6), 77, np.uint8), (77, 77, 77)),
     ],
 )
 def test_other_colour_modes(photo, pixel):

@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -8,15 +9,16 @@ import datasets
 import pytest
 import torch
 import yaml
-from helpers import ANSWERS, EXPLANATIONS, TINY, make_model, read_lines, write_examples
+from helpers import ANSWERS, EXPLANATIONS, TINY, make_batch, make_model, read_lines, write_examples
 from safetensors.torch import load_file
 from torch.testing import assert_close
 from transformers import Seq2SeqTrainingArguments
 
 import msgen
-from msgen.cli import main
-from msgen.training import MSGeNCollator, MSGeNTrainer
+from msgen.training import MSGeNTrainer
+from msgen.training.arguments import parse_arguments
 from msgen.training.data import add_direct_task, load_record_files
+from msgen_cli import main
 
 ROOT = Path(__file__).parents[1]
 
@@ -115,7 +117,7 @@ def test_a_photo_on_both_sides_is_found_under_another_name(recipe, tmp_path, cap
     flags = ["train", recipe, "--validation_file", validation, "--generation_max_length", "12", "--output_dir"]
     assert main([*flags, str(tmp_path / "clean")]) == 0
     assert "also in the training data" not in caplog.text
-    shutil.copy(tmp_path / "0-0.png", tmp_path / "1-2.png")
+    shutil.copy(tmp_path / "0-2.png", tmp_path / "1-2.png")
     assert main([*flags, str(tmp_path / "leaky")]) == 0
     assert "1 validation photos are also in the training data" in caplog.text
     assert "1-2.png" in caplog.text
@@ -136,6 +138,7 @@ def test_training_on_a_data_set_with_embedded_photos(recipe, tmp_path):
 
 def test_evaluating_a_checkpoint_changes_no_weights(checkpoint, tmp_path):
     flags = ["--validation_file", str(write_examples(tmp_path)), "--output_dir", str(tmp_path / "scores")]
+    flags += ["--train_file", flags[1], "--do_train", "false", "--eval_strategy", "steps"]
     assert main(["train", "--model_name_or_path", str(checkpoint), *flags, "--generation_num_beams", "2"]) == 0
     assert {path.name for path in (tmp_path / "scores").iterdir()} == {"eval_results.json", "all_results.json"}
 
@@ -152,11 +155,35 @@ def test_the_direct_task_repeats_records_without_their_explanations(tmp_path):
     assert [bool(explanation) for explanation in dataset["explanation"]] == [True] * 3 + [False] * 2
 
 
-def test_the_collator_names_the_record_at_fault(tmp_path):
-    records = list(load_record_files([str(write_examples(tmp_path))]))
-    records[1]["explanation"] = ["[dog](500, 500, 600, 600)"]
-    with pytest.raises(ValueError, match=r"record 001: .*outside the photo"):
-        MSGeNCollator(make_model()[1])(records)
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("there is no dog", "[dog](500, 500, 600, 600)", "outside the photo"),
+        ("there is no dog", "dog " * 200, "reads at most 160"),
+        ("1-1.png", "absent.png", "cannot read the photo"),
+    ],
+    ids=["box", "length", "photo"],
+)
+def test_a_bad_validation_record_is_named_before_training(recipe, tmp_path, capsys, old, new, message):
+    path = write_examples(tmp_path, "validation.jsonl", seed=1)
+    path.write_text(path.read_text().replace(old, new))
+    assert main(["train", recipe, "--validation_file", str(path)]) == 1
+    assert re.search(f"record 001 of the validation data: .*{message}", capsys.readouterr().err)
+    assert not (tmp_path / "run/model.safetensors").exists()
+
+
+def test_recipes_are_read_as_people_write_them(tmp_path):
+    (path := tmp_path / "recipe.yaml").write_text("learning_rate: 1e-4\nsave_strategy: no\nconfig:\n")
+    _, settings, _, args = parse_arguments([str(path), "--config_overrides", "dropout=5e-2"])
+    assert (args.learning_rate, args.save_strategy, settings) == (1e-4, "no", {"dropout": 0.05})
+
+
+def test_frozen_statistics_survive_a_forward_pass_of_a_new_model():
+    built, processor = make_model()
+    model = type(built)(built.config)
+    before = {name: value.clone() for name, value in model.named_buffers()}
+    model(**make_batch(processor))
+    assert_close(dict(model.named_buffers()), before)
 
 
 @pytest.mark.parametrize(
@@ -164,6 +191,7 @@ def test_the_collator_names_the_record_at_fault(tmp_path):
     [
         (["--config_overrides", "oder=alpha"], "no setting oder"),
         (["--config_overrides", "recipe=paper", "use_box_prior=true"], "adds nothing to the paper"),
+        (["--config_overrides", "vocab_size=5000"], "come from the tokenizer"),
         (["--train_file", "absent.jsonl"], "absent.jsonl"),
     ],
 )

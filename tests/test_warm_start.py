@@ -53,5 +53,5 @@ def test_the_vocabulary_is_barts_then_the_added_tokens(started):
 def test_wrong_donors_and_settings_are_refused():
     with pytest.raises(ValueError, match="expected a bart checkpoint"):
         msgen.warm_start("microsoft/resnet-50")
-    with pytest.raises(ValueError, match="the donors decide d_model"):
+    with pytest.raises(ValueError, match="come from the donors and cannot be chosen: d_model"):
         msgen.warm_start(d_model=96)

@@ -21,7 +21,7 @@ weight_decay: 0.01
 bf16: true
 use_cpu: true
 max_eval_samples: 400
-generation_max_length: 48
+generation_max_length: 64
 logging_steps: 25
 eval_strategy: steps
 eval_steps: 400

@@ -39,6 +39,8 @@ class Scene:
 
     def add(self, key: str, name: str, xywh: list[float], **details: Any) -> None:
         """Add a thing, clipped to the photo. If nothing of it is left, its name can no longer be counted."""
+        if not name.strip():
+            raise ValueError(f"an object of photo {self.id} has an empty name")
         x, y, width, height = map(float, xywh)
         x1, y1, x2, y2 = (round(v) for v in clip_box((x, y, x + width, y + height), (self.height, self.width)))
         if x2 > x1 and y2 > y1:

@@ -9,10 +9,13 @@ _PLURALS = {
     "knife": "knives",
     "leaf": "leaves",
     "man": "men",
+    "mango": "mangoes",
     "mouse": "mice",
     "person": "people",
+    "potato": "potatoes",
     "sheep": "sheep",
     "shelf": "shelves",
+    "tomato": "tomatoes",
     "tooth": "teeth",
     "woman": "women",
 }

@@ -9,10 +9,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from PIL import ExifTags, Image
 from tqdm.auto import tqdm
 
-from processing_msgen import format_notation
+from processing_msgen import format_notation, photo_size
 
 from .annotations import Scene, read_scenes
 from .questions import build_questions
@@ -138,11 +137,9 @@ def _find_photos(annotations: Path, images: Path | None, scenes: list[Scene]) ->
 
 
 def _photo_fault(path: Path, scene: Scene) -> str | None:
-    """Why the boxes cannot be trusted on this file, if so. Reads only its header."""
+    """Why the boxes cannot be trusted on this file, if so."""
     try:
-        with Image.open(path) as photo:
-            turned = photo.getexif().get(ExifTags.Base.Orientation, 1) in (5, 6, 7, 8)
-            size = photo.size[::-1] if turned else photo.size
+        size = photo_size(path)
     except OSError:
         return "missing or unreadable"
-    return None if size == (scene.width, scene.height) else "upright size differs from the annotations"
+    return None if size == (scene.height, scene.width) else "upright size differs from the annotations"

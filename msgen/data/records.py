@@ -14,7 +14,7 @@ Record = dict[str, Any]
 def read_records(path: str | os.PathLike[str], require_answer: bool = False) -> Iterator[Record]:
     """Yield checked records, with `image` made absolute and `id` defaulting to the line number."""
     path = Path(path)
-    folder = path.resolve().parent
+    folder = path.parent.resolve()
     with path.open(encoding="utf-8-sig") as lines:
         try:
             for number, line in enumerate(lines, 1):
@@ -32,7 +32,7 @@ def write_records(path: str | os.PathLike[str], records: Iterable[Record]) -> in
     """Write each record as it arrives, with `image` relative to the file. Returns how many there were."""
     path = Path(path)
     path.parent.mkdir(parents=True, exist_ok=True)
-    folder = path.resolve().parent
+    folder = path.parent.resolve()
     count = 0
     with path.open("w", encoding="utf-8", buffering=1) as file:
         for record in records:
@@ -52,6 +52,10 @@ def references(record: Mapping[str, Any], field: str) -> list[str]:
         if item is not None and str(item).strip():
             texts.append(str(item))
     return texts
+
+
+def first_reference(record: Mapping[str, Any], field: str) -> str | None:
+    return next(iter(references(record, field)), None)
 
 
 def check_record(record: Mapping[str, Any], require_answer: bool) -> None:

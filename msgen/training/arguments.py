@@ -1,5 +1,6 @@
 """The training script's flags. A YAML recipe gives defaults, and the command line overrides them."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,6 +10,13 @@ import yaml
 from transformers import HfArgumentParser, Seq2SeqTrainingArguments
 
 from ..building import TEXT_DONOR, VISION_DONOR
+
+
+class _Loader(yaml.SafeLoader):
+    """Reads 1e-4 as a number; YAML 1.1 wants 1.0e-4."""
+
+
+_Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"\d+(\.\d*)?[eE][-+]?\d+$"), list("0123456789"))
 
 
 def flag(help: str, **default: Any) -> Any:
@@ -47,6 +55,7 @@ class MSGeNTrainingArguments(Seq2SeqTrainingArguments):
     new_parameters_learning_rate: float | None = flag(
         default=None, help="The learning rate of the parts that no donor provides. Default: --learning_rate."
     )
+    do_train: bool | None = flag(default=None, help="False only evaluates. Default: train if there is training data.")  # type: ignore[assignment]
     predict_with_generate: bool = flag(default=True, help="Evaluate answers and boxes by generating.")
 
 
@@ -59,25 +68,26 @@ def parse_arguments(
     recipe: dict[str, Any] = {}
     if argv and not argv[0].startswith("-"):
         recipe, argv = _read_recipe(Path(argv[0])), argv[1:]
-    settings = recipe.pop("config", {})
+    settings = recipe.pop("config", None) or {}
     if unknown := sorted(set(recipe) - {name for group in classes for name in group.__dataclass_fields__}):
         raise ValueError(f"the recipe has unknown settings: {', '.join(unknown)}")
     for name in ("train_file", "validation_file", "config_overrides"):
         if isinstance(recipe.get(name), str):
             recipe[name] = [recipe[name]]
+    recipe |= {name: "no" for name, value in recipe.items() if name.endswith("_strategy") and value is False}  # in YAML
     parser.set_defaults(**recipe)
     model_args, data_args, training_args = parser.parse_args_into_dataclasses(list(argv), look_for_args_file=False)
     for override in model_args.config_overrides:
         name, equals, value = override.partition("=")
         if not equals:
             raise ValueError(f"--config_overrides takes name=value, not {override!r}")
-        settings[name] = yaml.safe_load(value)
+        settings[name] = yaml.load(value, _Loader)
     return model_args, settings, data_args, training_args
 
 
 def _read_recipe(path: Path) -> dict[str, Any]:
     try:
-        recipe = yaml.safe_load(path.read_bytes())
+        recipe = yaml.load(path.read_bytes(), _Loader)
     except yaml.YAMLError as error:
         raise ValueError(f"{path} is not valid YAML: {error}") from error
     if not isinstance(recipe, dict):

@@ -1,5 +1,6 @@
 """Records as `datasets`, and the collator that turns them into batches."""
 
+import functools
 import hashlib
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -9,11 +10,12 @@ from typing import Any
 
 import datasets
 from datasets import Dataset, Features, List, Value
+from tqdm.auto import tqdm
 from transformers import BatchFeature
 
-from processing_msgen import MSGeNProcessor, PhotoInput
+from processing_msgen import MSGeNProcessor, photo_size
 
-from ..data.records import Record, check_record, read_records, references
+from ..data.records import Record, check_record, first_reference, read_records, references
 from .arguments import DataArguments
 
 TEXT_FEATURES = {
@@ -31,23 +33,32 @@ class MSGeNCollator:
     processor: MSGeNProcessor
 
     def __call__(self, records: Sequence[Mapping[str, Any]]) -> BatchFeature:
+        return self.processor(
+            images=[photo_source(record["image"]) for record in records],
+            text=[record["question"] for record in records],
+            answer=[first_reference(record, "answer") or "" for record in records],
+            explanation=[first_reference(record, "explanation") for record in records],
+            return_tensors="pt",
+        )
+
+
+def check_encodable(dataset: Dataset, split: str, processor: MSGeNProcessor, max_length: int) -> None:
+    """Find the records that would stop a run halfway, before it starts. Reads only the photos' headers."""
+    size_of = functools.lru_cache(maxsize=64)(photo_size)
+    template = processor.template
+    for record in tqdm(dataset, desc=f"Checking the {split} data", disable=None):
         try:
-            return self.processor(
-                images=[photo_source(record["image"]) for record in records],
-                text=[record["question"] for record in records],
-                answer=[references(record, "answer")[0] for record in records],
-                explanation=[next(iter(references(record, "explanation")), None) for record in records],
-                return_tensors="pt",
-            )
-        except ValueError as error:
-            if len(records) == 1:
-                raise ValueError(f"record {records[0].get('id')}: {error}") from error
-            for record in records:  # to name the one at fault
-                self([record])
-            raise
+            size = size_of(photo_source(record["image"]))
+            explanation = None if processor.direct_task else first_reference(record, "explanation")
+            prompt = template.encode_prompt(record["question"], size, direct=True)
+            target = template.encode_target(record["answer"][0], explanation, size)
+            if (length := max(len(prompt), len(target))) > max_length:
+                raise ValueError(f"its text has {length} tokens, but the model reads at most {max_length}")
+        except (OSError, ValueError) as error:
+            raise ValueError(f"record {record['id']} of the {split} data: {error}") from error
 
 
-def photo_source(image: Any) -> PhotoInput:
+def photo_source(image: Any) -> Any:
     """An undecoded `datasets.Image` holds bytes or a path."""
     return (image["bytes"] or image["path"]) if isinstance(image, dict) else image
 
@@ -67,7 +78,7 @@ def load_splits(args: DataArguments, seed: int) -> dict[str, Dataset]:
 
 def load_record_files(paths: Sequence[str]) -> Dataset:
     # The cache is keyed by these arguments, so an edited file is read again.
-    versions = tuple((os.path.realpath(path), os.stat(path).st_mtime_ns, os.stat(path).st_size) for path in paths)
+    versions = tuple((os.path.abspath(path), os.stat(path).st_mtime_ns, os.stat(path).st_size) for path in paths)
     features = Features({"image": Value("string"), **TEXT_FEATURES})
     try:
         return Dataset.from_generator(_file_rows, features, gen_kwargs={"versions": versions})
@@ -126,8 +137,6 @@ def _file_rows(versions: Sequence[tuple[str, int, int]]) -> Iterator[Record]:
     for path, _, _ in versions:
         record = None
         for record in read_records(path, require_answer=True):
-            if not os.path.isfile(record["image"]):
-                raise FileNotFoundError(f"{path}, record {record['id']}: there is no photo {record['image']}")
             yield {"image": record["image"], **_text_fields(record)}
         if record is None:
             raise ValueError(f"{path} has no records")
@@ -138,6 +147,8 @@ def _checked(dataset: Dataset, split: str) -> Dataset:
         raise ValueError(f"the {split} split has no 'image' column; its columns are {dataset.column_names}")
     if isinstance(dataset.features["image"], datasets.Image):
         dataset = dataset.cast_column("image", datasets.Image(decode=False))
+    elif isinstance(path := dataset[0]["image"], str) and not os.path.exists(path):
+        raise FileNotFoundError(f"there is no photo {path}; for paths relative to a file of records, use --train_file")
 
     def check(row: Mapping[str, Any], index: int) -> Record:
         try:

@@ -16,7 +16,7 @@ from processing_msgen import MSGeNProcessor, parse_notation
 from ..building import from_scratch, train_tokenizer, warm_start
 from ..checkpoints import load_checkpoint
 from .arguments import ModelArguments, MSGeNTrainingArguments, parse_arguments
-from .data import add_direct_task, load_splits, shared_photos
+from .data import add_direct_task, check_encodable, load_splits, shared_photos
 from .trainer import MSGeNTrainer
 
 logger = logging.getLogger(__name__)
@@ -32,23 +32,25 @@ def main(argv: Sequence[str]) -> None:
 
     with args.main_process_first():
         splits = load_splits(data_args, args.seed)
-    if args.do_eval and not args.do_train and args.eval_strategy == "no":
+    if args.do_train is False:
         splits.pop("train", None)
     train, validation = splits.get("train"), splits.get("validation")
     if train is None and (args.do_train or validation is None or model_args.model_name_or_path is None):
         raise ValueError("give --train_file or --dataset_name; or, to evaluate, --model_name_or_path and its data")
     checkpoint = None if train is None else _checkpoint_to_resume(args)
+
+    set_seed(args.seed)
+    if checkpoint is not None:
+        model_args = dataclasses.replace(model_args, model_name_or_path=checkpoint, from_scratch=False)
+    model, processor = _make_model(model_args, settings, train)
+    for name, split in splits.items():
+        check_encodable(split, name, processor, model.config.max_position_embeddings)
     if train and validation and args.should_log and (shared := shared_photos(train, validation)):
         logger.warning(
             "%d validation photos are also in the training data, so validation scores will be too good: %s",
             len(shared),
             ", ".join(shared[:5] + ["..."] * (len(shared) > 5)),
         )
-
-    set_seed(args.seed)
-    if checkpoint is not None:
-        model_args, settings = dataclasses.replace(model_args, model_name_or_path=checkpoint, from_scratch=False), {}
-    model, processor = _make_model(model_args, settings, train)
     model.encoder.vision.backbone.requires_grad_(not model_args.freeze_vision)
     if train is not None and not model.config.direct_task:
         ratio = data_args.direct_task_ratio

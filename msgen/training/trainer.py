@@ -9,6 +9,7 @@ from transformers import EvalPrediction, Seq2SeqTrainer, TrainerCallback
 
 from processing_msgen import MSGeNProcessor
 
+from ..building import check_pair
 from ..data.records import references
 from ..metrics import is_correct, matched_iou
 from .data import MSGeNCollator
@@ -34,6 +35,7 @@ class MSGeNTrainer(Seq2SeqTrainer):
         super().__init__(model, args, processing_class=processing_class, **kwargs)
         if self.args.label_smoothing_factor:
             raise ValueError("label_smoothing_factor would drop the Selector's loss; set the config's label_smoothing")
+        check_pair(model.config, processing_class)
         self.processor = processing_class
         self.args.remove_unused_columns = False  # the collator reads them
         if self.compute_metrics is None and self.args.predict_with_generate:
