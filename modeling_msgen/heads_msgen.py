@@ -71,8 +71,8 @@ class MSGeNBoxPrior(nn.Module):
         self.num_bins = config.num_bins
         self.readout = MSGeNZeroLinear(config.d_model, 6)  # which of x1, y1, x2, y2; reach; width
 
-    def forward(self, features: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-        """(..., d) and (..., patches) -> (..., bins), in fp32."""
+    def forward(self, features: torch.Tensor, scores: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """(..., d) and (..., patches) -> the bump, (..., bins), and the logits of the edge, (..., 4); in fp32."""
         grid_size = math.isqrt(scores.shape[-1])
         attention = (self.SHARPENING * scores.float()).softmax(-1).unflatten(-1, (grid_size, grid_size))
         marginals = torch.stack([attention.sum(-2), attention.sum(-1)], dim=-2)  # (..., x and y, cells)
@@ -81,22 +81,23 @@ class MSGeNBoxPrior(nn.Module):
         # A patch has a spread of its own, that of a uniform distribution over its side.
         spread = ((marginals * (centres - mean[..., None]) ** 2).sum(-1) + 1 / (12 * grid_size**2)).sqrt()
 
-        choice, factors = self.readout(features).float().split([4, 2], dim=-1)
+        edge_logits, factors = self.readout(features).float().split([4, 2], dim=-1)
         reach, width = (3 * torch.tanh(self.READOUT_SCALE * factors)).exp().chunk(2, dim=-1)
         half_side = math.sqrt(3) * spread * reach
         edges = torch.cat([mean - half_side, mean + half_side], dim=-1).clamp(0, 1)
-        choice = choice.softmax(-1)
+        choice = edge_logits.softmax(-1)
         edge = (choice * edges).sum(-1, keepdim=True)
         scale = self.WIDTH * width * (choice * torch.cat([spread, spread], dim=-1)).sum(-1, keepdim=True)
         # Student's t with three degrees of freedom: its tails forgive a glance at the wrong object.
         distance = (cell_centres(self.num_bins, scores.device) - edge) / scale
-        return (-2 * torch.log1p(distance**2 / 3)).log_softmax(-1) + math.log(self.num_bins)
+        return (-2 * torch.log1p(distance**2 / 3)).log_softmax(-1) + math.log(self.num_bins), edge_logits
 
 
 class Pointing(NamedTuple):
     features: torch.Tensor  # f_p, (batch, length, d)
     scores: torch.Tensor  # the attention before its softmax, (batch, length, patches)
     prior: torch.Tensor  # added to the coordinate logits, (batch, length, bins or 1)
+    edge_logits: torch.Tensor | None  # which of x1, y1, x2, y2 the prior is for, (batch, length, 4)
 
 
 class MSGeNPointer(nn.Module):
@@ -114,5 +115,6 @@ class MSGeNPointer(nn.Module):
         attended = (scores.softmax(-1) @ patches).view(states.shape)
         scores = scores.view(*states.shape[:-1], -1)
         features = self.feed_forward(torch.cat([states, attended], dim=-1))
-        prior = torch.zeros_like(scores[..., :1]) if self.box_prior is None else self.box_prior(features, scores)
-        return Pointing(features, scores, prior)
+        if self.box_prior is None:
+            return Pointing(features, scores, torch.zeros_like(scores[..., :1]), None)
+        return Pointing(features, scores, *self.box_prior(features, scores))

@@ -14,7 +14,7 @@ from .configuration_msgen import MSGeNConfig
 from .coordinates_msgen import MSGeNCoordinateHead
 from .encoder_msgen import MSGeNEncoder, MSGeNEncoderOutput
 from .generation_msgen import DEFAULT_MAX_LENGTH, MSGeNLogitsProcessor, generation_setting
-from .heads_msgen import MSGeNPointer, MSGeNSelector, MSGeNSpeaker
+from .heads_msgen import MSGeNPointer, MSGeNSelector, MSGeNSpeaker, Pointing
 from .loss_msgen import IGNORE_INDEX, msgen_loss
 from .pretrained_msgen import MSGeNPreTrainedModel
 from .reasoner_msgen import MSGeNMemory, MSGeNReasoner
@@ -107,13 +107,13 @@ class MSGeNForExplainedVQA(MSGeNPreTrainedModel, GenerationMixin):
 
         states, patches = reasoned.last_hidden_state, memory.encoded["patch_features"]
         if decoder_selector is None:
-            logits, selector_logits, pointer_scores = self._all_logits(states, patches)
+            logits, selector_logits, pointing = self._all_logits(states, patches)
         else:
             logits = self._next_logits(states[:, -1], patches, decoder_selector)[:, None]
-            selector_logits = pointer_scores = None
+            selector_logits = pointing = None
         loss = None
         if labels is not None:
-            loss = msgen_loss(self.config, labels, logits, selector_logits, pointer_scores, num_items_in_batch)
+            loss = msgen_loss(self.config, labels, logits, selector_logits, pointing, num_items_in_batch)
         outputs: dict[str, Any] = {
             "loss": loss,
             "logits": logits,
@@ -125,21 +125,22 @@ class MSGeNForExplainedVQA(MSGeNPreTrainedModel, GenerationMixin):
             "encoder_hidden_states": memory.encoded.hidden_states,
             "encoder_attentions": memory.encoded.attentions,
         }
+        pointer_scores = None if pointing is None else pointing.scores
         return MSGeNOutput(**outputs, selector_logits=selector_logits, pointer_scores=pointer_scores)
 
     def _all_logits(
         self, states: torch.Tensor, patches: torch.Tensor
-    ) -> tuple[torch.Tensor, torch.Tensor | None, torch.Tensor | None]:
+    ) -> tuple[torch.Tensor, torch.Tensor | None, Pointing | None]:
         """Equation 8 at every position: the heads are mixed in training, and one is taken otherwise."""
         features = self.speaker(states)
         if self.selector is None or self.pointer is None:
             return torch.cat([self._word_logits(features), self.coordinate_head(features)], dim=-1), None, None
         selector_logits, pi = self.selector(states)
-        pointed, pointer_scores, prior = self.pointer(states, patches)
+        pointing = self.pointer(states, patches)
         pi = pi[..., None]
-        features = pi * features + (1 - pi) * pointed
-        coordinates = self.coordinate_head(features) + (1 - pi) * prior
-        return torch.cat([self._word_logits(features), coordinates], dim=-1), selector_logits, pointer_scores
+        features = pi * features + (1 - pi) * pointing.features
+        coordinates = self.coordinate_head(features) + (1 - pi) * pointing.prior
+        return torch.cat([self._word_logits(features), coordinates], dim=-1), selector_logits, pointing
 
     def _next_logits(self, states: torch.Tensor, patches: torch.Tensor, step: MSGeNLogitsProcessor) -> torch.Tensor:
         """Equation 8 for one step of `generate`, (rows, d), running only the heads that some row needs."""
@@ -153,8 +154,8 @@ class MSGeNForExplainedVQA(MSGeNPreTrainedModel, GenerationMixin):
         if point.any() and self.pointer is None:
             logits[point, first:] = self.coordinate_head(self.speaker(states[point])).float()
         elif point.any() and self.pointer is not None:
-            pointed, _, prior = self.pointer(states[:, None], patches)
-            logits[:, first:] = (self.coordinate_head(pointed) + prior)[:, 0]
+            pointing = self.pointer(states[:, None], patches)
+            logits[:, first:] = (self.coordinate_head(pointing.features) + pointing.prior)[:, 0]
         return step.constrain(logits)
 
     def _word_logits(self, features: torch.Tensor) -> torch.Tensor:

@@ -184,7 +184,7 @@ def test_equations_9_to_11(smoothing, word, coordinate):
 
 
 def test_attention_loss_against_counted_bins():
-    model, processor = make_model(attention_loss_weight=0.7, vision_config=TWO_STAGES)
+    model, processor = make_model(attention_loss_weight=0.7, use_box_prior=False, vision_config=TWO_STAGES)
     batch = make_batch(processor)
     output = model(**batch)
     is_coordinate = batch.labels >= model.config.coordinate_token_id
@@ -203,7 +203,16 @@ def test_the_box_prior_peaks_at_the_edges_of_the_attended_patches(corner, edge):
     prior.readout.bias[corner] = 50
     scores = torch.full((8, 8), -50.0)
     scores[4:6, 2:5] = 0
-    assert abs(prior(torch.randn(32), scores.flatten()).argmax() + 0.5 - edge) <= 1
+    assert abs(prior(torch.randn(32), scores.flatten())[0].argmax() + 0.5 - edge) <= 1
+
+
+def test_the_box_priors_edge_loss_on_worked_cases():
+    model, processor = make_model(lively=False, attention_loss_weight=0)
+    batch = make_batch(processor)
+    for bias, cost in [(0, 4 * math.log(4)), (math.log(5), 4 * math.log(8) - math.log(5))]:
+        model.pointer.box_prior.readout.bias[2] = bias
+        output = model(**batch)
+        close(output.loss, paper_loss(model.config, batch.labels, output) + 3 * cost / (batch.labels != -100).sum())
 
 
 def test_fourier_rows_of_near_bins_are_alike():

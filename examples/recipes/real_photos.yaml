@@ -11,19 +11,17 @@ freeze_vision: true
 config:
   image_size: 224
 
-max_steps: 2200
+max_steps: 2000
 per_device_train_batch_size: 16
 per_device_eval_batch_size: 32
-learning_rate: 1.0e-4
+learning_rate: 1.5e-4
 new_parameters_learning_rate: 5.0e-4
 warmup_steps: 0.06
 weight_decay: 0.01
 bf16: true
 use_cpu: true
-max_eval_samples: 400
+max_eval_samples: 128
 generation_max_length: 64
 logging_steps: 25
-eval_strategy: steps
-eval_steps: 400
-save_steps: 400
+save_steps: 200
 save_total_limit: 1
