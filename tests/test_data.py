@@ -126,6 +126,8 @@ def test_unusable_annotations_name_the_cause(tmp_path):
     path = write_coco(tmp_path, [[("dog", [0.1, 0.1, 0.5, 0.5], 0)]])
     with pytest.raises(ValueError, match="fractions"):
         read_scenes(path)
+    with pytest.raises(ValueError, match=r"read as COCO instances: annotations\[1\]: .*'n/a'"):
+        read_scenes(write_coco(tmp_path, [[("dog", [1, 1, 5, 5], 0), ("dog", [1, "n/a", 5, 5], 0)]]))
     for text, message in [('{"images": [], "annotations": []}', "'categories' is missing"), ("{", "not valid JSON")]:
         path.write_text(text)
         with pytest.raises(ValueError, match=message):

@@ -2,7 +2,8 @@
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -35,22 +36,18 @@ class Scene:
     height: int
     things: dict[str, Thing] = field(default_factory=dict)
     exhaustive: frozenset[str] = frozenset()
-    crowded: frozenset[str] = frozenset()
+    crowded: set[str] = field(default_factory=set)
 
     def add(self, key: str, name: str, xywh: list[float], **details: Any) -> None:
         """Add a thing, clipped to the photo. If nothing of it is left, its name can no longer be counted."""
-        if not name.strip():
-            raise ValueError(f"an object of photo {self.id} has an empty name")
+        if not name:
+            raise ValueError("an object has an empty name")
         x, y, width, height = map(float, xywh)
         x1, y1, x2, y2 = (round(v) for v in clip_box((x, y, x + width, y + height), (self.height, self.width)))
         if x2 > x1 and y2 > y1:
             self.things[key] = Thing(name, (x1, y1, x2, y2), **details)
         else:
-            self.mark_crowded(name)
-
-    def mark_crowded(self, name: str) -> None:
-        self.crowded |= {name}
-        self.exhaustive -= {name}
+            self.crowded.add(name)
 
 
 def read_scenes(path: str | os.PathLike[str]) -> list[Scene]:
@@ -59,41 +56,54 @@ def read_scenes(path: str | os.PathLike[str]) -> list[Scene]:
         data = json.loads(Path(path).read_bytes())
     except ValueError as error:
         raise ValueError(f"{path} is not valid JSON: {error}") from error
-    is_coco = isinstance(data, dict) and "annotations" in data
-    try:
+    if not isinstance(data, dict):
+        raise ValueError(f"{path} is neither COCO instances nor GQA scene graphs, which are JSON objects")
+    is_coco = "annotations" in data or "images" in data
+    with _reading(f"{path}, read as {'COCO instances' if is_coco else 'GQA scene graphs'}"):
         return list(_coco_scenes(data) if is_coco else _graph_scenes(data))
-    except (KeyError, TypeError, AttributeError, ValueError) as error:
-        cause = f"{error} is missing" if isinstance(error, KeyError) else error
-        kind = "a COCO instances file" if is_coco else "a COCO instances file or a GQA scene graphs file"
-        raise ValueError(f"{path} is not {kind}: {cause}") from error
 
 
-def _coco_scenes(data: dict[str, Any]) -> Iterator[Scene]:
-    names = {category["id"]: category["name"].replace("_", " ").strip() for category in data["categories"]}
-    # A category without any box was probably never labelled, so its absence from a photo says nothing.
-    labelled = frozenset(names[entry["category_id"]] for entry in data["annotations"])
-    scenes = {
-        image["id"]: Scene(
-            str(image["id"]), image["file_name"], int(image["width"]), int(image["height"]), exhaustive=labelled
-        )
-        for image in data["images"]
-    }
+@contextmanager
+def _reading(place: str) -> Iterator[None]:
+    """Say where a field is missing or of the wrong kind."""
+    try:
+        yield
+    except (KeyError, TypeError, AttributeError, ValueError, OverflowError) as error:
+        raise ValueError(f"{place}: {error}" + " is missing" * isinstance(error, KeyError)) from error
+
+
+def _coco_scenes(data: dict[str, Any]) -> Iterable[Scene]:
+    names, scenes, labelled = {}, {}, set()
+    for index, category in enumerate(data["categories"]):
+        with _reading(f"categories[{index}]"):
+            names[category["id"]] = " ".join(category["name"].replace("_", " ").split())
+    for index, image in enumerate(data["images"]):
+        with _reading(f"images[{index}]"):
+            scenes[image["id"]] = Scene(str(image["id"]), image["file_name"], int(image["width"]), int(image["height"]))
     for index, entry in enumerate(data["annotations"]):
-        scene, name = scenes[entry["image_id"]], names[entry["category_id"]]
-        if int(entry.get("iscrowd") or 0):
-            scene.mark_crowded(name)
-        else:
-            scene.add(str(index), name, entry["bbox"])
+        with _reading(f"annotations[{index}]"):
+            scene, name = scenes[entry["image_id"]], names[entry["category_id"]]
+            labelled.add(name)
+            if int(entry.get("iscrowd") or 0):
+                scene.crowded.add(name)
+            else:
+                scene.add(str(index), name, entry["bbox"])
     if data["annotations"] and all(max(map(float, entry["bbox"])) <= 1 for entry in data["annotations"]):
         raise ValueError("its boxes are fractions of the photo's size, not pixels")
-    yield from scenes.values()
+    # A category without any box was probably never labelled, so its absence from a photo says nothing.
+    everywhere = frozenset(labelled)
+    for scene in scenes.values():
+        scene.exhaustive = everywhere - scene.crowded if scene.crowded else everywhere
+    return scenes.values()
 
 
 def _graph_scenes(data: dict[str, Any]) -> Iterator[Scene]:
     for image_id, graph in data.items():
-        scene = Scene(image_id, f"{image_id}.jpg", int(graph["width"]), int(graph["height"]))
-        for key, entry in graph["objects"].items():
-            relations = [(relation["name"], str(relation["object"])) for relation in entry.get("relations", [])]
-            xywh = [entry[name] for name in "xywh"]
-            scene.add(key, entry["name"], xywh, attributes=entry.get("attributes", []), relations=relations)
+        with _reading(f"photo {image_id}"):
+            scene = Scene(image_id, f"{image_id}.jpg", int(graph["width"]), int(graph["height"]))
+            for key, entry in graph["objects"].items():
+                relations = [(relation["name"], str(relation["object"])) for relation in entry.get("relations", [])]
+                attributes = [attribute.strip().lower() for attribute in entry.get("attributes", [])]
+                xywh = [entry[name] for name in "xywh"]
+                scene.add(key, entry["name"].strip(), xywh, attributes=attributes, relations=relations)
         yield scene
