@@ -26,10 +26,12 @@ test: $(INSTALLED)
 	$(BIN)/pytest
 
 # Generation and loading on the oldest supported Transformers, whose cache argument has another name.
+# The newer huggingface_hub announces a pytest plug-in that the older one lacks.
 test-oldest: $(INSTALLED)
 	$(BIN)/pip install --quiet --upgrade --no-deps --target $(OLDEST) --requirement .ci/oldest.txt
 	PYTHONPATH=$(CURDIR)/$(OLDEST) $(BIN)/python -c 'import transformers; assert transformers.__version__ == "5.17.0"'
-	PYTHONPATH=$(CURDIR)/$(OLDEST) $(BIN)/pytest tests/test_generation.py tests/test_loading.py tests/test_pipeline.py
+	PYTHONPATH=$(CURDIR)/$(OLDEST) PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(BIN)/pytest \
+		tests/test_generation.py tests/test_loading.py tests/test_pipeline.py
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
