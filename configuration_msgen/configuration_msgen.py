@@ -12,6 +12,7 @@ ADDITIONS: dict[str, tuple[Any, Any]] = {
     "scale_pointer_attention": (True, False),
     "use_box_prior": (True, False),
     "residual_heads": (True, False),
+    "coordinate_smoothing": (0.3, 0.0),
 }
 
 # The template in BART's vocabulary. `MSGeNProcessor.config_settings()` gives it for any tokenizer.
@@ -41,13 +42,14 @@ class MSGeNConfig(PreTrainedConfig):
         direct_task: `True` answers without explaining, whatever the prompt.
         gumbel_temperature: τ of equation 4.
         word_loss_weight, coordinate_loss_weight: The weights w of equation 9.
-        recipe: `"paper"` is the paper's equations and loss alone. `"default"` turns on the five settings below, each
+        recipe: `"paper"` is the paper's equations and loss alone. `"default"` turns on the six settings below, each
             of which can be set by itself.
         attention_loss_weight: The weight of a loss that draws the Pointer's attention to the box.
         use_fourier_features: Build coordinate rows and patch positions from sinusoids, so near values are alike.
         scale_pointer_attention: Divide the scores of equation 6 by √d.
         use_box_prior: Centre the coordinate logits on the extent of the Pointer's attention.
         residual_heads: The Speaker and the Pointer add to the reasoning state, starting from zero.
+        coordinate_smoothing: In generation, blur each coordinate's distribution by this share of its own spread.
         template_token_ids, special_token_ids, blank_token_ids: What generation needs to know about the tokenizer.
     """
 
@@ -96,6 +98,7 @@ class MSGeNConfig(PreTrainedConfig):
     scale_pointer_attention: bool | None = None
     use_box_prior: bool | None = None
     residual_heads: bool | None = None
+    coordinate_smoothing: float | int | None = None
 
     template_token_ids: Any = None
     special_token_ids: Any = None

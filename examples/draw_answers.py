@@ -2,6 +2,7 @@
 
 import argparse
 import itertools
+import math
 
 from PIL import Image
 
@@ -27,9 +28,9 @@ def main() -> None:
         figures.append(msgen.draw(record["image"], result, record["question"]))
 
     width, height = (max(sides) + GAP for sides in zip(*(figure.size for figure in figures), strict=True))
-    sheet = Image.new("RGB", (COLUMNS * width, -(-len(figures) // COLUMNS) * height), "white")
+    sheet = Image.new("RGB", (GAP + COLUMNS * width, GAP + math.ceil(len(figures) / COLUMNS) * height), "lightgray")
     for index, figure in enumerate(figures):
-        sheet.paste(figure, (index % COLUMNS * width, index // COLUMNS * height))
+        sheet.paste(figure, (GAP + index % COLUMNS * width, GAP + index // COLUMNS * height))
     sheet.save(args.output)
     print(f"Wrote {args.output}")
 

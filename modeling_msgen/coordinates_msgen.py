@@ -27,6 +27,23 @@ def fourier_features(positions: torch.Tensor) -> torch.Tensor:
     return torch.cat([angles.sin(), angles.cos()], dim=-1)
 
 
+def smooth_bins(logits: torch.Tensor, share: float) -> torch.Tensor:
+    """Blur logits, (..., bins), with exp(−distance / width), keeping their total mass.
+
+    Many boxes end at the photo's border, so its bin is the likeliest single one whenever the model is unsure, and
+    search would stretch boxes to it. The width is `share` of the mean absolute deviation: a sure bin stays sharp.
+    """
+    bins = torch.arange(logits.shape[-1], device=logits.device)
+    probabilities = logits.softmax(-1)
+    mean = (probabilities * bins).sum(-1, keepdim=True)
+    width = share * (probabilities * (bins - mean).abs()).sum(-1, keepdim=True)
+    ramp = bins / width.clamp(min=0.1)
+    # The kernel factorises on either side of a bin, so two running sums do the convolution.
+    up_to = (logits + ramp).logcumsumexp(-1) - ramp
+    beyond = nn.functional.pad((logits - ramp).flip(-1).logcumsumexp(-1).flip(-1)[..., 1:], (0, 1), value=-torch.inf)
+    return torch.logaddexp(up_to, beyond + ramp).log_softmax(-1) + logits.logsumexp(-1, keepdim=True)
+
+
 class MSGeNAddedEmbedding(nn.Module):
     """Embeds the marker (index 0) and the bins (1 and up)."""
 

@@ -11,7 +11,7 @@ from transformers.modeling_outputs import BaseModelOutput, Seq2SeqLMOutput
 from transformers.utils import can_return_tuple
 
 from .configuration_msgen import MSGeNConfig
-from .coordinates_msgen import MSGeNCoordinateHead
+from .coordinates_msgen import MSGeNCoordinateHead, smooth_bins
 from .encoder_msgen import MSGeNEncoder, MSGeNEncoderOutput
 from .generation_msgen import DEFAULT_MAX_LENGTH, MSGeNLogitsProcessor, generation_setting
 from .heads_msgen import MSGeNPointer, MSGeNSelector, MSGeNSpeaker, Pointing
@@ -156,6 +156,8 @@ class MSGeNForExplainedVQA(MSGeNPreTrainedModel, GenerationMixin):
         elif point.any() and self.pointer is not None:
             pointing = self.pointer(states[:, None], patches)
             logits[:, first:] = (self.coordinate_head(pointing.features) + pointing.prior)[:, 0]
+        if self.config.coordinate_smoothing and point.any():
+            logits[point, first:] = smooth_bins(logits[point, first:], self.config.coordinate_smoothing)
         return step.constrain(logits)
 
     def _word_logits(self, features: torch.Tensor) -> torch.Tensor:

@@ -11,6 +11,7 @@ from .building import PROCESSOR_SETTINGS, check_settings
 # Settings that trained weights do not depend on, or that further training can adapt them to.
 ADJUSTABLE = {
     *("order", "use_box_labels", "direct_task", "freeze_batch_norm", "dropout", "attention_dropout"),
+    "coordinate_smoothing",
     *("gumbel_temperature", "label_smoothing", "word_loss_weight", "coordinate_loss_weight", "attention_loss_weight"),
 }
 

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 from transformers import GenerationConfig, LogitsProcessor, LogitsProcessorList
 
+from modeling_msgen.coordinates_msgen import smooth_bins
 from processing_msgen import find_regions
 
 pytestmark = pytest.mark.filterwarnings("ignore:Unfeasible length constraints", "ignore:the length limit ended")
@@ -152,7 +153,7 @@ def test_stepping_forward_by_hand_matches_one_pass(cache_name):
 
 
 def test_scores_are_the_chosen_modules_plus_the_selectors():
-    model, processor = MODELS["default"]
+    model, processor = make_model(coordinate_smoothing=0)
     config, tokenizer = model.config, processor.tokenizer
     batch = make_batch(processor, labels=False)
     start = tokenizer.convert_tokens_to_ids(["</s>", "Because", "<label>", "Ġcup"])
@@ -173,6 +174,35 @@ def test_scores_are_the_chosen_modules_plus_the_selectors():
         if len(seen) == 2:
             break
     assert seen == {True, False}
+
+
+def test_coordinate_smoothing_against_a_plain_convolution():
+    model, processor = MODELS["default"]
+    batch, first = make_batch(processor, labels=False), model.config.coordinate_token_id
+    ids = torch.tensor(
+        [processor.tokenizer.convert_tokens_to_ids(["</s>", "Because", "<label>", "Ġcup", "<loc_3>"])] * 3
+    )
+    options = {"decoder_input_ids": ids, "max_new_tokens": 8, "output_scores": True, "return_dict_in_generate": True}
+    smoothed, plain = (
+        m.generate(**batch, **options).scores[0][:, first:].exp()
+        for m in (model, make_model(coordinate_smoothing=0)[0])
+    )
+    bins = torch.arange(1000.0)
+    for actual, p in zip(smoothed, plain, strict=True):
+        width = 0.3 * p @ (bins - p @ bins).abs()
+        expected = torch.exp(-(bins[:, None] - bins).abs() / width) @ p
+        assert_close(actual, expected / expected.sum(), rtol=1e-3, atol=1e-8)
+
+
+def test_smoothing_overrules_a_spike_at_the_border_only_when_the_model_is_unsure():
+    bump = torch.exp(-(((torch.arange(1000) - 400) / 80) ** 2))
+    for border, best in [(0.05, range(380, 420)), (0.7, [0])]:
+        p = (1 - border) * bump / bump.sum() + 1e-9
+        p[0] = border
+        assert p.argmax() == 0
+        assert smooth_bins(p.log(), 0.3).argmax().item() in best
+    sure = torch.full((1000,), -30.0).index_fill(0, torch.tensor(777), 0)
+    assert smooth_bins(sure, 0.3)[777].exp() > 0.99
 
 
 def test_forced_tokens_cost_nothing():
