@@ -3,17 +3,20 @@
 from typing import Any
 
 from huggingface_hub.dataclasses import strict
-from transformers import PreTrainedConfig, ResNetConfig
+from transformers import Idefics3Config, PreTrainedConfig, ResNetConfig
 
-# What the default recipe adds to the paper: (the default recipe's value, the paper's).
-ADDITIONS: dict[str, tuple[Any, Any]] = {
-    "attention_loss_weight": (1.0, 0.0),
-    "use_fourier_features": (True, False),
-    "scale_pointer_attention": (True, False),
-    "use_box_prior": (True, False),
-    "residual_heads": (True, False),
-    "coordinate_smoothing": (0.3, 0.0),
+# What the default recipe adds to the paper: (on the paper's trunk, on the vision-language trunk, in the paper).
+ADDITIONS: dict[str, tuple[Any, Any, Any]] = {
+    "attention_loss_weight": (1.0, 0.1, 0.0),
+    "use_fourier_features": (True, True, False),
+    "scale_pointer_attention": (True, True, False),
+    "use_box_prior": (True, False, False),
+    "use_box_proposals": (False, True, False),
+    "residual_heads": (True, True, False),
+    "coordinate_smoothing": (0.3, 0.0, 0.0),
 }
+
+MAX_TILES_PER_SIDE = 6  # SmolVLM has tokens for no more rows and columns
 
 # The template in BART's vocabulary. `MSGeNProcessor.config_settings()` gives it for any tokenizer.
 BART_TEMPLATE = {
@@ -32,7 +35,11 @@ class MSGeNConfig(PreTrainedConfig):
     Args:
         vision_config: The ResNet. The fusion layers read the last of its `out_features`; if it names earlier stages
             too, the Pointer gets a finer grid that sums them all. Defaults to three stages of ResNet-50.
-        image_size: The side of the square input, in pixels.
+        vlm_config: SmolVLM's config. It selects the vision-language trunk, which has no ResNet or fusion layers and
+            takes `d_model` and the decoder's sizes from it.
+        donor, donor_fingerprint: The SmolVLM that the model was built from, which an adapter needs in order to load.
+        neck_dim: The width of V′ on the vision-language trunk.
+        image_size: The side of the square input, in pixels. On the vision-language trunk, a whole number of tiles.
         freeze_batch_norm: Keep the ResNet's batch statistics fixed. Turn it off to train a ResNet from scratch.
         vocab_size: All ids: the words, then the label marker, then the `num_bins` coordinates.
         head_dim_multiplier: The hidden width of the Speaker and the Pointer, as a multiple of `d_model`.
@@ -42,19 +49,20 @@ class MSGeNConfig(PreTrainedConfig):
         direct_task: `True` answers without explaining, whatever the prompt.
         gumbel_temperature: τ of equation 4.
         word_loss_weight, coordinate_loss_weight: The weights w of equation 9.
-        recipe: `"paper"` is the paper's equations and loss alone. `"default"` turns on the six settings below, each
-            of which can be set by itself.
+        recipe: `"paper"` is the paper's equations and loss alone. `"default"` chooses the seven settings below to suit
+            the trunk. Each can be set by itself.
         attention_loss_weight: The weight of a loss that draws the Pointer's attention to the box.
         use_fourier_features: Build coordinate rows and patch positions from sinusoids, so near values are alike.
         scale_pointer_attention: Divide the scores of equation 6 by √d.
         use_box_prior: Centre the coordinate logits on the extent of the Pointer's attention.
+        use_box_proposals: Or take them from a mixture of boxes, one proposed by each patch.
         residual_heads: The Speaker and the Pointer add to the reasoning state, starting from zero.
         coordinate_smoothing: In generation, blur each coordinate's distribution by this share of its own spread.
         template_token_ids, special_token_ids, blank_token_ids: What generation needs to know about the tokenizer.
     """
 
     model_type = "msgen"
-    sub_configs = {"vision_config": ResNetConfig}
+    sub_configs = {"vision_config": ResNetConfig, "vlm_config": Idefics3Config}
     attribute_map = {
         "hidden_size": "d_model",
         "num_hidden_layers": "decoder_layers",
@@ -63,6 +71,10 @@ class MSGeNConfig(PreTrainedConfig):
     keys_to_ignore_at_inference = ["cache", "past_key_values"]
 
     vision_config: Any = None
+    vlm_config: Any = None
+    donor: str | None = None
+    donor_fingerprint: str | None = None
+    neck_dim: int = 192
     image_size: int = 384
     freeze_batch_norm: bool = True
 
@@ -97,6 +109,7 @@ class MSGeNConfig(PreTrainedConfig):
     use_fourier_features: bool | None = None
     scale_pointer_attention: bool | None = None
     use_box_prior: bool | None = None
+    use_box_proposals: bool | None = None
     residual_heads: bool | None = None
     coordinate_smoothing: float | int | None = None
 
@@ -113,7 +126,14 @@ class MSGeNConfig(PreTrainedConfig):
     use_cache: bool = True
 
     def __post_init__(self, **kwargs: Any) -> None:
-        if self.vision_config is None:
+        if isinstance(self.vlm_config, dict):
+            self.vlm_config = Idefics3Config(**self.vlm_config)
+        if self.vlm_config is not None:
+            text = self.vlm_config.text_config
+            self.d_model, self.decoder_layers = text.hidden_size, text.num_hidden_layers
+            self.decoder_attention_heads, self.decoder_ffn_dim = text.num_attention_heads, text.intermediate_size
+            self.max_position_embeddings = text.max_position_embeddings
+        elif self.vision_config is None:
             self.vision_config = {"depths": [3, 4, 6], "hidden_sizes": [256, 512, 1024]}
         if isinstance(self.vision_config, dict):
             self.vision_config = ResNetConfig(**self.vision_config)
@@ -123,9 +143,9 @@ class MSGeNConfig(PreTrainedConfig):
             self.special_token_ids = [0, 1, 2, 3, self.marker_token_id - 1]
         if self.blank_token_ids is None:
             self.blank_token_ids = []
-        for name, (default, paper) in ADDITIONS.items():
+        for name, values in ADDITIONS.items():
             if getattr(self, name) is None:
-                setattr(self, name, paper if self.recipe == "paper" else default)
+                setattr(self, name, values[-1 if self.recipe == "paper" else int(self.vlm_config is not None)])
         super().__post_init__(**kwargs)
 
     @property
@@ -144,19 +164,45 @@ class MSGeNConfig(PreTrainedConfig):
         first = 8 if self.vision_config.downsample_in_first_stage else 4
         return [first * 2 ** (stage - 1) for stage in self.vision_config.out_indices]
 
+    @property
+    def tiles_per_side(self) -> int:
+        return 1 if self.vlm_config is None else self.image_size // self.vlm_config.vision_config.image_size
+
+    @property
+    def grid_size(self) -> int:
+        """The number of patches along each side of V′."""
+        if self.vlm_config is None:
+            return self.image_size // self.patch_sizes[0]
+        tower = self.vlm_config.vision_config
+        return self.tiles_per_side * (tower.image_size // tower.patch_size)
+
+    @property
+    def patch_width(self) -> int:
+        """The width of V′."""
+        return self.d_model if self.vlm_config is None else self.neck_dim
+
     def validate_variant(self) -> None:
         for name, choices in (("order", ("alpha", "beta")), ("recipe", ("default", "paper"))):
             if getattr(self, name) not in choices:
                 raise ValueError(f"{name} must be one of {choices}, not {getattr(self, name)!r}")
-        added = [name for name, (_, paper) in ADDITIONS.items() if getattr(self, name) != paper]
-        if len(self.patch_sizes) > 1:
+        added = [name for name, (*_, paper) in ADDITIONS.items() if getattr(self, name) != paper]
+        if self.vlm_config is None and len(self.patch_sizes) > 1:
             added.append("more than one ResNet stage")
         if self.recipe == "paper" and added:
             raise ValueError(f"recipe='paper' adds nothing to the paper, but this has {', '.join(added)}")
+        if self.use_box_prior and self.use_box_proposals:
+            raise ValueError("use_box_prior and use_box_proposals exclude each other; set one to False")
         if self.gumbel_temperature <= 0:
             raise ValueError(f"gumbel_temperature must be positive, not {self.gumbel_temperature}")
 
     def validate_sizes(self) -> None:
+        if self.marker_token_id <= 0:
+            raise ValueError(f"vocab_size ({self.vocab_size}) must count the words, a marker and {self.num_bins} bins")
+        if self.vlm_config is not None:
+            tile = self.vlm_config.vision_config.image_size
+            if self.image_size % tile or not 1 <= self.tiles_per_side <= MAX_TILES_PER_SIDE:
+                raise ValueError(f"image_size ({self.image_size}) must be 1 to {MAX_TILES_PER_SIDE} tiles of {tile} px")
+            return
         if self.d_model % self.encoder_attention_heads or self.d_model % self.decoder_attention_heads:
             raise ValueError(f"d_model ({self.d_model}) must be a multiple of the numbers of attention heads")
         stages = list(self.vision_config.out_indices)
@@ -164,8 +210,6 @@ class MSGeNConfig(PreTrainedConfig):
             raise ValueError(f"vision_config must output stages only, its last among them, not {stages}")
         if self.image_size % self.patch_sizes[-1]:
             raise ValueError(f"image_size ({self.image_size}) must be a multiple of {self.patch_sizes[-1]}")
-        if self.marker_token_id <= 0:
-            raise ValueError(f"vocab_size ({self.vocab_size}) must count the words, a marker and {self.num_bins} bins")
 
 
 MSGeNConfig.register_for_auto_class("AutoConfig")

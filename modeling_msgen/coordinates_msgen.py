@@ -27,6 +27,34 @@ def fourier_features(positions: torch.Tensor) -> torch.Tensor:
     return torch.cat([angles.sin(), angles.cos()], dim=-1)
 
 
+def log_bump(positions: torch.Tensor, centre: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
+    """Student's t with three degrees of freedom, unnormalised: its tails forgive a glance at the wrong object."""
+    return -2 * torch.log1p(((positions - centre) / scale) ** 2 / 3)
+
+
+def box_table(config: MSGeNConfig, ids: torch.Tensor) -> torch.Tensor:
+    """The boxes in `ids` as bins, (rows, boxes, 4), filled up with zeros. The last is never complete."""
+    is_coordinate = ids >= config.coordinate_token_id
+    counts = is_coordinate.sum(1, keepdim=True)
+    filled = torch.arange(int(counts.max()) // 4 * 4 + 4, device=ids.device) < counts
+    bins = ids.new_zeros(filled.shape).masked_scatter(filled, ids[is_coordinate] - config.coordinate_token_id)
+    return bins.unflatten(1, (-1, 4))
+
+
+def covered_cells(bins: torch.Tensor, num_bins: int, grid_size: int) -> torch.Tensor:
+    """The share of each cell that a box covers: (..., 4) -> (..., cells), row by row."""
+    low, high = bins[..., :2, None] * grid_size / num_bins, (bins[..., 2:, None] + 1) * grid_size / num_bins
+    cells = torch.arange(grid_size, device=bins.device)
+    across, down = (torch.minimum(high, cells + 1) - torch.maximum(low, cells)).clamp(min=0).unbind(-2)
+    return (down[..., :, None] * across[..., None, :]).flatten(-2)
+
+
+def box_shares(bins: torch.Tensor, num_bins: int, grid_size: int) -> torch.Tensor:
+    """The share of a box that lies in each cell."""
+    covered = covered_cells(bins, num_bins, grid_size)
+    return covered / covered.sum(-1, keepdim=True)
+
+
 def smooth_bins(logits: torch.Tensor, share: float) -> torch.Tensor:
     """Blur logits, (..., bins), with exp(−distance / width), keeping their total mass.
 
@@ -68,13 +96,16 @@ class MSGeNCoordinateHead(nn.Module):
     def __init__(self, config: MSGeNConfig) -> None:
         super().__init__()
         self.num_bins = config.num_bins
-        self.fourier = nn.Linear(config.d_model, FOURIER_DIM, bias=False) if config.use_fourier_features else None
-        self.rows = nn.Linear(config.d_model, 1 if config.use_fourier_features else config.num_bins)
+        # Proposals give the whole shape of the logits, which leaves only their level to learn here.
+        proposed = config.use_box_proposals and config.use_pointer
+        use_fourier = config.use_fourier_features and not proposed
+        self.fourier = nn.Linear(config.d_model, FOURIER_DIM, bias=False) if use_fourier else None
+        self.rows = nn.Linear(config.d_model, 1 if use_fourier or proposed else config.num_bins)
 
     def forward(self, features: torch.Tensor) -> torch.Tensor:
         logits = self.rows(features)
         if self.fourier is None:
-            return logits
+            return logits.expand(*logits.shape[:-1], self.num_bins)
         waves = fourier_features(cell_centres(self.num_bins, features.device)) / math.sqrt(NUM_FREQUENCIES)
         amplitudes = self.fourier(features).float()
         # Neighbouring bins differ by less than half precision can tell.

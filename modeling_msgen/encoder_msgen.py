@@ -12,6 +12,7 @@ from .configuration_msgen import MSGeNConfig
 from .coordinates_msgen import MSGeNAddedEmbedding
 from .layers_msgen import MSGeNAttention, MSGeNLayer, MSGeNPositions, padding_bias
 from .pretrained_msgen import MSGeNPreTrainedModel
+from .proposals_msgen import asked_patches
 from .vision_msgen import MSGeNVision
 
 
@@ -21,11 +22,13 @@ class MSGeNEncoderOutput(BaseModelOutput):
     Attributes:
         last_hidden_state: X′, (batch, image tokens + question tokens, d).
         attention_mask: Which of those are not padding.
-        patch_features: What the Pointer reads: V′ from before fusion, (batch, patches, d).
+        patch_features: What the Pointer reads: V′ from before fusion, (batch, patches, width).
+        asked: For box proposals, the patches under the boxes in the question, (batch, patches).
     """
 
     attention_mask: torch.Tensor | None = None
     patch_features: torch.Tensor | None = None
+    asked: torch.Tensor | None = None
 
 
 class MSGeNFusionLayer(MSGeNLayer):
@@ -42,15 +45,42 @@ class MSGeNFusionLayer(MSGeNLayer):
         return self.feed_forward(self.self_attend(states, bias if padding is None else bias + padding))
 
 
-class MSGeNEncoder(MSGeNPreTrainedModel):
+class MSGeNBaseEncoder(MSGeNPreTrainedModel):
+    """What the encoders of both trunks have in common."""
+
+    def __init__(self, config: MSGeNConfig, vision: nn.Module) -> None:
+        super().__init__(config)
+        self.vision: Any = vision
+        self.embed_tokens = nn.Embedding(config.marker_token_id, config.d_model, config.pad_token_id)
+        self.embed_added = MSGeNAddedEmbedding(config)
+
+    def embed(self, ids: torch.Tensor) -> torch.Tensor:
+        """Embed words, markers and coordinates. Questions and the Reasoner's inputs share these rows."""
+        added = ids - self.config.marker_token_id
+        words = self.embed_tokens(ids.masked_fill(added >= 0, self.config.pad_token_id))
+        return torch.where(added[..., None] >= 0, self.embed_added(added.clamp(min=0)).to(words.dtype), words)
+
+    def check_inputs(self, input_ids: torch.Tensor | None, images: torch.Tensor | None) -> torch.Tensor:
+        if input_ids is None or images is None or len(input_ids) != len(images):
+            raise ValueError("the model needs input_ids and pixel_values, with one image for each question")
+        return images
+
+    def output(
+        self, input_ids: torch.Tensor, attention_mask: torch.Tensor | None, states: Any, patches: torch.Tensor | None
+    ) -> MSGeNEncoderOutput:
+        """Any positions that `states` has beyond `input_ids` come first, and are never padding."""
+        mask = input_ids != self.config.pad_token_id if attention_mask is None else attention_mask.bool()
+        mask = nn.functional.pad(mask, (states.shape[1] - mask.shape[1], 0), value=True)
+        asked = asked_patches(self.config, input_ids) if self.config.use_box_proposals else None
+        return MSGeNEncoderOutput(last_hidden_state=states, attention_mask=mask, patch_features=patches, asked=asked)
+
+
+class MSGeNEncoder(MSGeNBaseEncoder):
     _can_record_outputs = {"hidden_states": MSGeNFusionLayer, "attentions": MSGeNAttention}
 
     def __init__(self, config: MSGeNConfig) -> None:
-        super().__init__(config)
-        self.vision = MSGeNVision(config)
+        super().__init__(config, MSGeNVision(config))
         self.grid_size = self.vision.positions.grid_size
-        self.embed_tokens = nn.Embedding(config.marker_token_id, config.d_model, config.pad_token_id)
-        self.embed_added = MSGeNAddedEmbedding(config)
         self.embed_positions = MSGeNPositions(config.max_position_embeddings, config.d_model)
         self.layernorm_embedding = nn.LayerNorm(config.d_model)
         self.dropout = nn.Dropout(config.dropout)
@@ -58,12 +88,6 @@ class MSGeNEncoder(MSGeNPreTrainedModel):
             MSGeNFusionLayer(config, index, self.grid_size) for index in range(config.encoder_layers)
         )
         self.post_init()
-
-    def embed(self, ids: torch.Tensor) -> torch.Tensor:
-        """Embed words, markers and coordinates. Questions and the Reasoner's inputs share these rows."""
-        added = ids - self.config.marker_token_id
-        words = self.embed_tokens(ids.masked_fill(added >= 0, self.config.pad_token_id))
-        return torch.where(added[..., None] >= 0, self.embed_added(added.clamp(min=0)), words)
 
     @capture_outputs
     def forward(
@@ -73,20 +97,18 @@ class MSGeNEncoder(MSGeNPreTrainedModel):
         attention_mask: torch.Tensor | None = None,
         **kwargs: Any,
     ) -> MSGeNEncoderOutput:
-        if input_ids is None or pixel_values is None or len(input_ids) != len(pixel_values):
-            raise ValueError("the model needs input_ids and pixel_values, with one image for each question")
-        image, patch_features = self.vision(pixel_values)
+        image, patch_features = self.vision(self.check_inputs(input_ids, pixel_values))
         text = self.embed(input_ids) + self.embed_positions(input_ids.shape[1])
         states = self.dropout(self.layernorm_embedding(torch.cat([image, text], dim=1)))
 
-        mask = input_ids != self.config.pad_token_id if attention_mask is None else attention_mask.bool()
-        mask = nn.functional.pad(mask, (image.shape[1], 0), value=True)
+        output = self.output(input_ids, attention_mask, states, patch_features)
         # Without padding, one bias serves the whole batch.
-        padding = None if mask.all() else padding_bias(mask, states.dtype)
+        padding = None if output["attention_mask"].all() else padding_bias(output["attention_mask"], states.dtype)
         offsets = _relative_offsets(self.grid_size, states.device)
         for layer in self.layers:
             states = layer(states, padding, offsets)
-        return MSGeNEncoderOutput(last_hidden_state=states, attention_mask=mask, patch_features=patch_features)
+        output.last_hidden_state = states
+        return output
 
 
 def _relative_offsets(grid_size: int, device: torch.device) -> torch.Tensor:

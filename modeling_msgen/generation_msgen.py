@@ -49,11 +49,13 @@ class MSGeNLogitsProcessor(LogitsProcessor):
         self.grammars = [grammars[flag] for flag in direct]
         self._masks: dict[tuple[Grammar, frozenset[Symbol]], torch.Tensor] = {}
         self._started = False
+        self._box_starts: dict[tuple[int, ...], torch.Tensor] = {}
 
     def plan(self, ids: torch.Tensor) -> None:
         """Work out which tokens are legal after `ids`, (rows, length). Beams are reordered, so nothing is carried."""
         if not self._started:
             self._start(ids)
+        self.ids = ids
         masks, options, floors = [], [], []
         for index, row in enumerate(ids.tolist()):
             grammar = self.grammars[index * len(self.grammars) // len(ids)]
@@ -79,6 +81,20 @@ class MSGeNLogitsProcessor(LogitsProcessor):
         self.legal[choice & speaks, first:] = False
         self.legal[choice & ~speaks, :first] = False
         return Options(speak & ~(choice & ~speaks), point & ~(choice & speaks))
+
+    def recall(self, features: torch.Tensor, rows: torch.Tensor, starts: torch.Tensor) -> torch.Tensor:
+        """The features at the steps `starts` of `rows`, given those of the latest steps, (rows, steps, d).
+
+        With a cache, a box's first step is gone by its second. It is kept under the ids that led to it, since beams
+        change rows.
+        """
+        length, found = self.ids.shape[1], []
+        for row, start in zip(rows.tolist(), starts.tolist(), strict=True):
+            key = (row * len(self.grammars) // len(self.ids), *self.ids[row, : start + 1].tolist())
+            if length - start <= features.shape[1]:
+                self._box_starts[key] = features[row, start - length]
+            found.append(self._box_starts[key])
+        return torch.stack(found)
 
     def constrain(self, logits: torch.Tensor) -> torch.Tensor:
         """Mask this step's logits, (rows, vocabulary), and keep them in case other processors leave no legal token."""

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from .configuration_msgen import MSGeNConfig
-from .coordinates_msgen import cell_centres
+from .coordinates_msgen import cell_centres, log_bump
 
 
 class MSGeNZeroLinear(nn.Linear):
@@ -88,9 +88,8 @@ class MSGeNBoxPrior(nn.Module):
         choice = edge_logits.softmax(-1)
         edge = (choice * edges).sum(-1, keepdim=True)
         scale = self.WIDTH * width * (choice * torch.cat([spread, spread], dim=-1)).sum(-1, keepdim=True)
-        # Student's t with three degrees of freedom: its tails forgive a glance at the wrong object.
-        distance = (cell_centres(self.num_bins, scores.device) - edge) / scale
-        return (-2 * torch.log1p(distance**2 / 3)).log_softmax(-1) + math.log(self.num_bins), edge_logits
+        bump = log_bump(cell_centres(self.num_bins, scores.device), edge, scale)
+        return bump.log_softmax(-1) + math.log(self.num_bins), edge_logits
 
 
 class Pointing(NamedTuple):
@@ -105,14 +104,16 @@ class MSGeNPointer(nn.Module):
 
     def __init__(self, config: MSGeNConfig) -> None:
         super().__init__()
-        self.scale = config.d_model**-0.5 if config.scale_pointer_attention else 1.0
-        self.feed_forward = MSGeNFeedForward(config, 2 * config.d_model)
+        width = config.patch_width
+        self.scale = width**-0.5 if config.scale_pointer_attention else 1.0
+        self.query = nn.Identity() if config.vlm_config is None else nn.Linear(config.d_model, width, bias=False)
+        self.feed_forward = MSGeNFeedForward(config, config.d_model + width)
         self.box_prior = MSGeNBoxPrior(config) if config.use_box_prior else None
 
     def forward(self, states: torch.Tensor, patches: torch.Tensor) -> Pointing:
         # As in cross-attention, the beams of one example read one copy of its patches.
-        scores = (self.scale * states).reshape(len(patches), -1, states.shape[-1]) @ patches.mT
-        attended = (scores.softmax(-1) @ patches).view(states.shape)
+        scores = (self.scale * self.query(states)).reshape(len(patches), -1, patches.shape[-1]) @ patches.mT
+        attended = (scores.softmax(-1) @ patches).view(*states.shape[:-1], -1)
         scores = scores.view(*states.shape[:-1], -1)
         features = self.feed_forward(torch.cat([states, attended], dim=-1))
         if self.box_prior is None:

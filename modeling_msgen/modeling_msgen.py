@@ -17,7 +17,10 @@ from .generation_msgen import DEFAULT_MAX_LENGTH, MSGeNLogitsProcessor, generati
 from .heads_msgen import MSGeNPointer, MSGeNSelector, MSGeNSpeaker, Pointing
 from .loss_msgen import IGNORE_INDEX, msgen_loss
 from .pretrained_msgen import MSGeNPreTrainedModel
+from .proposals_msgen import BoxRequests, MSGeNBoxProposer, Proposals, find_requests
 from .reasoner_msgen import MSGeNMemory, MSGeNReasoner
+from .vlm_encoder_msgen import MSGeNVLMEncoder
+from .vlm_reasoner_msgen import MSGeNVLMReasoner
 
 AUTO_CLASSES = ("AutoModel", "AutoModelForSeq2SeqLM", "AutoModelForImageTextToText")
 # Transformers renamed the cache between 5.17 and 5.27.
@@ -44,13 +47,15 @@ class MSGeNForExplainedVQA(MSGeNPreTrainedModel, GenerationMixin):
     def __init__(self, config: MSGeNConfig) -> None:
         config.validate()  # from_pretrained() applies its overrides after the config has checked itself
         super().__init__(config)
-        self.encoder = MSGeNEncoder(config)
-        self.decoder = MSGeNReasoner(config)
+        is_paper_trunk = config.vlm_config is None
+        self.encoder = MSGeNEncoder(config) if is_paper_trunk else MSGeNVLMEncoder(config)
+        self.decoder = MSGeNReasoner(config) if is_paper_trunk else MSGeNVLMReasoner(config)
         self.selector = MSGeNSelector(config) if config.use_pointer else None
         self.speaker = MSGeNSpeaker(config)
         self.pointer = MSGeNPointer(config) if config.use_pointer else None
+        self.proposer = MSGeNBoxProposer(config) if config.use_pointer and config.use_box_proposals else None
         # Together, the shared output layer of equation 8.
-        self.lm_head = nn.Linear(config.d_model, config.marker_token_id)
+        self.lm_head = nn.Linear(config.d_model, config.marker_token_id, bias=is_paper_trunk)
         self.marker_head = nn.Linear(config.d_model, 1)
         self.coordinate_head = MSGeNCoordinateHead(config)
         self.generation_config.max_length = DEFAULT_MAX_LENGTH  # or Seq2SeqTrainer writes 20 into it
@@ -72,6 +77,7 @@ class MSGeNForExplainedVQA(MSGeNPreTrainedModel, GenerationMixin):
         decoder_memory: MSGeNMemory | None = None,
         decoder_selector: MSGeNLogitsProcessor | None = None,
         num_items_in_batch: torch.Tensor | int | None = None,
+        vision_features: torch.Tensor | None = None,
         **kwargs: Any,
     ) -> MSGeNOutput:
         """
@@ -84,36 +90,44 @@ class MSGeNForExplainedVQA(MSGeNPreTrainedModel, GenerationMixin):
             use_cache: Start a cache if none is given.
             decoder_memory, decoder_selector: Passed by `generate`.
             num_items_in_batch: The loss's divisor under gradient accumulation.
+            vision_features: On the vision-language trunk, `self.encoder.vision.extract(pixel_values)` in their place.
         """
-        recorded = {name: kwargs[name] for name in ("output_attentions", "output_hidden_states") if name in kwargs}
+        names = ("output_attentions", "output_hidden_states")
+        recorded: dict[str, Any] = {name: kwargs[name] for name in names if name in kwargs}
+        recorded["return_dict"] = True
         memory = decoder_memory or MSGeNMemory(
-            encoder_outputs or self.encoder(input_ids, pixel_values, attention_mask, return_dict=True, **recorded)
+            encoder_outputs
+            or self.encoder(input_ids, pixel_values, attention_mask, vision_features=vision_features, **recorded)
         )
         if decoder_input_ids is None:
             if labels is None:
                 raise ValueError("pass labels or decoder_input_ids, or call generate()")
             decoder_input_ids = self.prepare_decoder_input_ids_from_labels(labels)
+            if decoder_attention_mask is None and self.config.vlm_config is not None:  # that trunk can skip padding
+                decoder_attention_mask = (labels != IGNORE_INDEX).flip(1).cummax(1).values.flip(1)
         cache = past_key_values if cache is None else cache
         if cache is None and use_cache and not self.training:
             cache = DynamicCache(config=self.config)
+        is_continued = cache is not None and cache.get_seq_length() > 0
+        if self.proposer is not None and is_continued and decoder_selector is None:
+            raise ValueError("box proposals read the whole output: pass it without a filled cache, or call generate()")
         reasoned = self.decoder(
             self.encoder.embed(decoder_input_ids),
             memory,
             decoder_attention_mask,
             cache.self_attention_cache if isinstance(cache, EncoderDecoderCache) else cache,
-            return_dict=True,
             **recorded,
         )
 
-        states, patches = reasoned.last_hidden_state, memory.encoded["patch_features"]
+        states, encoded = reasoned.last_hidden_state, memory.encoded
         if decoder_selector is None:
-            logits, selector_logits, pointing = self._all_logits(states, patches)
+            logits, selector_logits, pointing, proposals = self._all_logits(states, encoded, decoder_input_ids, labels)
         else:
-            logits = self._next_logits(states[:, -1], patches, decoder_selector)[:, None]
-            selector_logits = pointing = None
+            logits = self._next_logits(states, encoded, decoder_selector)[:, None]
+            selector_logits = pointing = proposals = None
         loss = None
         if labels is not None:
-            loss = msgen_loss(self.config, labels, logits, selector_logits, pointing, num_items_in_batch)
+            loss = msgen_loss(self.config, labels, logits, selector_logits, pointing, proposals, num_items_in_batch)
         outputs: dict[str, Any] = {
             "loss": loss,
             "logits": logits,
@@ -129,22 +143,32 @@ class MSGeNForExplainedVQA(MSGeNPreTrainedModel, GenerationMixin):
         return MSGeNOutput(**outputs, selector_logits=selector_logits, pointer_scores=pointer_scores)
 
     def _all_logits(
-        self, states: torch.Tensor, patches: torch.Tensor
-    ) -> tuple[torch.Tensor, torch.Tensor | None, Pointing | None]:
+        self, states: torch.Tensor, encoded: MSGeNEncoderOutput, ids: torch.Tensor, labels: torch.Tensor | None
+    ) -> tuple[torch.Tensor, torch.Tensor | None, Pointing | None, Proposals | None]:
         """Equation 8 at every position: the heads are mixed in training, and one is taken otherwise."""
         features = self.speaker(states)
         if self.selector is None or self.pointer is None:
-            return torch.cat([self._word_logits(features), self.coordinate_head(features)], dim=-1), None, None
+            return torch.cat([self._word_logits(features), self.coordinate_head(features)], dim=-1), None, None, None
         selector_logits, pi = self.selector(states)
-        pointing = self.pointer(states, patches)
+        pointing = self.pointer(states, encoded.patch_features)
+        prior, proposals = pointing.prior, None
+        if self.proposer is not None:  # too costly for every position
+            steps = pi < 0.5 if labels is None else labels >= self.config.coordinate_token_id
+            requests = find_requests(self.config, ids, steps, self.encoder.embed)
+            proposals, proposed = self._propose(
+                requests, pointing.features[requests.rows, requests.starts], encoded, ids
+            )
+            prior = proposed.new_zeros(*steps.shape, self.config.num_bins).index_put((steps,), proposed)
         pi = pi[..., None]
         features = pi * features + (1 - pi) * pointing.features
-        coordinates = self.coordinate_head(features) + (1 - pi) * pointing.prior
-        return torch.cat([self._word_logits(features), coordinates], dim=-1), selector_logits, pointing
+        coordinates = self.coordinate_head(features) + (1 - pi) * prior
+        return torch.cat([self._word_logits(features), coordinates], dim=-1), selector_logits, pointing, proposals
 
-    def _next_logits(self, states: torch.Tensor, patches: torch.Tensor, step: MSGeNLogitsProcessor) -> torch.Tensor:
-        """Equation 8 for one step of `generate`, (rows, d), running only the heads that some row needs."""
-        speak, point = step.options
+    def _next_logits(
+        self, recent: torch.Tensor, encoded: MSGeNEncoderOutput, step: MSGeNLogitsProcessor
+    ) -> torch.Tensor:
+        """Equation 8 for one step of `generate`, running only the heads that some row needs."""
+        states, (speak, point) = recent[:, -1], step.options
         if self.selector is not None and (speak & point).any():
             speak, point = step.choose(self.selector(states)[0])
         first = self.config.coordinate_token_id
@@ -154,11 +178,25 @@ class MSGeNForExplainedVQA(MSGeNPreTrainedModel, GenerationMixin):
         if point.any() and self.pointer is None:
             logits[point, first:] = self.coordinate_head(self.speaker(states[point])).float()
         elif point.any() and self.pointer is not None:
-            pointing = self.pointer(states[:, None], patches)
-            logits[:, first:] = (self.coordinate_head(pointing.features) + pointing.prior)[:, 0]
+            pointing = self.pointer(recent[:, -4:], encoded.patch_features)  # a box began at most three steps ago
+            logits[:, first:] = self.coordinate_head(pointing.features[:, -1]) + pointing.prior[:, -1]
+            if self.proposer is not None:
+                steps = nn.functional.pad(point[:, None], (step.ids.shape[1] - 1, 0))
+                requests = find_requests(self.config, step.ids, steps, self.encoder.embed)
+                features = step.recall(pointing.features, requests.rows, requests.starts)
+                logits[point, first:] += self._propose(requests, features, encoded, step.ids)[1]
         if self.config.coordinate_smoothing and point.any():
             logits[point, first:] = smooth_bins(logits[point, first:], self.config.coordinate_smoothing)
         return step.constrain(logits)
+
+    def _propose(
+        self, requests: BoxRequests, features: torch.Tensor, encoded: Any, ids: torch.Tensor
+    ) -> tuple[Proposals, torch.Tensor]:
+        """The proposals for each box, and the coordinate logits at each of the steps, (steps, bins)."""
+        assert self.proposer is not None
+        photos = requests.rows * len(encoded.patch_features) // len(ids)
+        proposals = self.proposer(encoded.patch_features, photos, requests, encoded.asked[photos], features)
+        return proposals, proposals.logits(requests.bins, self.config.num_bins)[requests.step_box, requests.step_edge]
 
     def _word_logits(self, features: torch.Tensor) -> torch.Tensor:
         return torch.cat([self.lm_head(features), self.marker_head(features)], dim=-1)
@@ -197,11 +235,9 @@ class MSGeNForExplainedVQA(MSGeNPreTrainedModel, GenerationMixin):
 
         # Encode here and drop the inputs, which would otherwise be repeated for each beam.
         kwargs.pop("labels", None)
-        pixel_values, attention_mask = kwargs.pop("pixel_values", None), kwargs.pop("attention_mask", None)
+        given = {name: kwargs.pop(name, None) for name in ("pixel_values", "attention_mask", "vision_features")}
         recorded = {name: bool(setting(name)) for name in ("output_attentions", "output_hidden_states")}
-        encoded = kwargs.pop("encoder_outputs", None) or self.encoder(
-            input_ids, pixel_values, attention_mask, return_dict=True, **recorded
-        )
+        encoded = kwargs.pop("encoder_outputs", None) or self.encoder(input_ids, **given, return_dict=True, **recorded)
         output = super().generate(
             input_ids,
             generation_config,

@@ -10,6 +10,12 @@ from .configuration_msgen import MSGeNConfig
 from .coordinates_msgen import FOURIER_DIM, cell_centres, fourier_features
 
 
+def check_image_size(config: MSGeNConfig, pixel_values: torch.Tensor) -> None:
+    size = config.image_size
+    if pixel_values.shape[-2:] != (size, size):
+        raise ValueError(f"the model reads {size} x {size} images, not {tuple(pixel_values.shape[-2:])}")
+
+
 class MSGeNResNet(ResNetBackbone):
     # It has no attention, but must accept whichever implementation the whole model is given.
     _supports_sdpa = True
@@ -18,12 +24,12 @@ class MSGeNResNet(ResNetBackbone):
 class MSGeNPatchPositions(nn.Module):
     """Normalises a feature map, flattens it row by row and adds each patch's absolute position."""
 
-    def __init__(self, config: MSGeNConfig, grid_size: int) -> None:
+    def __init__(self, config: MSGeNConfig, grid_size: int, use_table: bool = True) -> None:
         super().__init__()
-        self.grid_size = grid_size
-        self.layer_norm = nn.LayerNorm(config.d_model)
-        self.table = nn.Parameter(torch.empty(grid_size**2, config.d_model))
-        self.fourier = nn.Linear(2 * FOURIER_DIM, config.d_model, bias=False) if config.use_fourier_features else None
+        self.grid_size, width = grid_size, config.patch_width
+        self.layer_norm = nn.LayerNorm(width)
+        self.table = nn.Parameter(torch.empty(grid_size**2 if use_table else 1, width))
+        self.fourier = nn.Linear(2 * FOURIER_DIM, width, bias=False) if config.use_fourier_features else None
 
     def forward(self, feature_map: torch.Tensor) -> torch.Tensor:
         positions: torch.Tensor = self.table
@@ -62,9 +68,7 @@ class MSGeNVision(nn.Module):
         return self
 
     def forward(self, pixel_values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        size = self.config.image_size
-        if pixel_values.shape[-2:] != (size, size):
-            raise ValueError(f"the model reads {size} x {size} images, not {tuple(pixel_values.shape[-2:])}")
+        check_image_size(self.config, pixel_values)
         pixel_values = pixel_values.to(self.positions.table.dtype, memory_format=torch.channels_last)
         stages = self.backbone(pixel_values, return_dict=True).feature_maps[-len(self.projections) :]
         *finer, merged = (

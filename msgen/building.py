@@ -1,4 +1,4 @@
-"""New models: warm-started from BART and a ResNet, or from scratch."""
+"""New models on the paper's trunk: warm-started from BART and a ResNet, or from scratch."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -19,7 +19,8 @@ from transformers import (
 from modeling_msgen import MSGeNConfig, MSGeNForExplainedVQA
 from modeling_msgen.heads_msgen import MSGeNFeedForward
 from processing_msgen import MSGeNImageProcessor, MSGeNProcessor
-from processing_msgen.template_msgen import DIRECT_PROMPT, PHRASES
+from processing_msgen.prompts_msgen import DIRECT_PROMPT
+from processing_msgen.template_msgen import PHRASES
 
 TEXT_DONOR = "facebook/bart-base"
 VISION_DONOR = "microsoft/resnet-50"
@@ -33,6 +34,8 @@ PROCESSOR_SETTINGS = ("num_bins", "order", "use_box_labels", "direct_task")
 def from_scratch(tokenizer: PreTrainedTokenizerBase, **settings: Any) -> tuple[MSGeNForExplainedVQA, MSGeNProcessor]:
     """A randomly initialised model and its processor. `settings` are `MSGeNConfig` arguments."""
     check_settings(settings)
+    if settings.get("vlm_config") is not None:
+        raise ValueError("the vision-language trunk starts from a donor: use from_smolvlm()")
     size = settings.get("image_size", MSGeNConfig.image_size)
     processor = MSGeNProcessor(
         MSGeNImageProcessor(size={"height": size, "width": size}),
@@ -40,7 +43,7 @@ def from_scratch(tokenizer: PreTrainedTokenizerBase, **settings: Any) -> tuple[M
         **{name: settings[name] for name in PROCESSOR_SETTINGS if name in settings},
     )
     fixed = processor.config_settings()
-    _refuse_clashes(settings, fixed, "the tokenizer")
+    refuse_clashes(settings, fixed, "the tokenizer")
     config = MSGeNConfig(**{"freeze_batch_norm": False, **settings, **fixed})
     return MSGeNForExplainedVQA(config).eval(), processor  # in eval mode, as from_pretrained() gives it
 
@@ -59,7 +62,7 @@ def warm_start(
         resnet_stages: The stages whose features are used; later ones are dropped. Stage 3 has 16 px patches.
         settings: `MSGeNConfig` arguments.
     """
-    bart_config, resnet_config = _donor_config(text_model, "bart"), _donor_config(vision_model, "resnet")
+    bart_config, resnet_config = donor_config(text_model, "bart"), donor_config(vision_model, "resnet")
     depth = max(resnet_stages)
     fixed = {name: getattr(bart_config, name) for name in BART_SIZES}
     fixed["vision_config"] = ResNetConfig(
@@ -70,7 +73,7 @@ def warm_start(
             "out_indices": sorted(resnet_stages),
         }
     )
-    _refuse_clashes(settings, fixed, "the donors")
+    refuse_clashes(settings, fixed, "the donors")
     if bart_config.scale_embedding:
         raise ValueError(f"{text_model} scales its embeddings, which MSGeN does not")
     settings = {"freeze_batch_norm": True, **settings, **fixed, "tie_word_embeddings": bart_config.tie_word_embeddings}
@@ -81,10 +84,16 @@ def warm_start(
         weights = ResNetForImageClassification.from_pretrained(vision_model).resnet.state_dict()
         backbone = model.encoder.vision.backbone
         backbone.load_state_dict({name: weights[name] for name in backbone.state_dict()})
-        for module in model.modules():
-            if isinstance(module, MSGeNFeedForward) and not module.residual:
-                _make_identity(module)
+    start_heads_as_identity(model)
     return model, processor
+
+
+@torch.no_grad()
+def start_heads_as_identity(model: MSGeNForExplainedVQA) -> None:
+    """So that a donor's logits survive. Residual heads already do."""
+    for module in model.modules():
+        if isinstance(module, MSGeNFeedForward) and not module.residual:
+            _make_identity(module)
 
 
 def train_tokenizer(texts: Iterable[str], vocab_size: int = 8000) -> PreTrainedTokenizerBase:
@@ -108,19 +117,19 @@ def check_pair(config: MSGeNConfig, processor: MSGeNProcessor) -> None:
         raise ValueError(f"the model and the processor disagree on {', '.join(differing)}")
 
 
-def _refuse_clashes(settings: dict[str, Any], fixed: dict[str, Any], source: str) -> None:
+def refuse_clashes(settings: dict[str, Any], fixed: dict[str, Any], source: str) -> None:
     if clashes := [name for name in fixed if settings.get(name, fixed[name]) != fixed[name]]:
         raise ValueError(f"these settings come from {source} and cannot be chosen: {', '.join(clashes)}")
 
 
-def _donor_config(name: str, model_type: str) -> PreTrainedConfig:
+def donor_config(name: str, *model_types: str) -> PreTrainedConfig:
     config = AutoConfig.from_pretrained(name, trust_remote_code=False)
-    if config.model_type != model_type:
-        raise ValueError(f"expected a {model_type} checkpoint, but {name} is of type {config.model_type}")
+    if config.model_type not in model_types:
+        raise ValueError(f"expected a {' or '.join(model_types)} checkpoint, but {name} is of type {config.model_type}")
     return config
 
 
-def _copy_bart(bart: BartForConditionalGeneration, model: MSGeNForExplainedVQA) -> None:
+def _copy_bart(bart: BartForConditionalGeneration, model: Any) -> None:
     num_words = model.config.marker_token_id
     for ours, theirs in ((model.encoder, bart.model.encoder), (model.decoder, bart.model.decoder)):
         ours.layers.load_state_dict({**ours.layers.state_dict(), **theirs.layers.state_dict()})

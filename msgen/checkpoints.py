@@ -3,10 +3,15 @@
 import os
 from typing import Any
 
+import torch
+
 from modeling_msgen import MSGeNConfig, MSGeNForExplainedVQA
 from processing_msgen import MSGeNProcessor
 
 from .building import PROCESSOR_SETTINGS, check_settings
+from .smolvlm import make_processor
+
+ADAPTER_FILE = "adapter_config.json"
 
 # Settings that trained weights do not depend on, or that further training can adapt them to.
 ADJUSTABLE = {
@@ -17,9 +22,12 @@ ADJUSTABLE = {
 
 
 def load_checkpoint(
-    name: str | os.PathLike[str], dtype: Any = None, revision: str = "main", **settings: Any
-) -> tuple[MSGeNForExplainedVQA, MSGeNProcessor]:
-    """Load a folder or a Hub id with the installed code. `settings` change the config and the processor alike."""
+    name: str | os.PathLike[str], dtype: Any = None, revision: str = "main", merge: bool = True, **settings: Any
+) -> tuple[Any, MSGeNProcessor]:
+    """Load a folder or a Hub id with the installed code. `settings` change the config and the processor alike.
+
+    An adapter's folder gives an ordinary model, or with `merge=False` a `PeftModel` that can train on.
+    """
     check_settings(settings)
     name = os.fspath(name)
     if not os.path.isdir(name) and (name.count("/") != 1 or name.startswith((".", "/"))):
@@ -28,11 +36,26 @@ def load_checkpoint(
     if saved.get("model_type") != MSGeNConfig.model_type:
         raise ValueError(f"{name} is not an MSGeN checkpoint: its config.json is missing or of another model")
     config, wanted = MSGeNConfig(**saved), MSGeNConfig(**{**saved, **settings})
-    if fixed := [key for key in settings if key not in ADJUSTABLE and getattr(wanted, key) != getattr(config, key)]:
+    is_tiled = config.vlm_config is not None
+    adjustable = ADJUSTABLE | ({"image_size"} if is_tiled and config.use_fourier_features else set())
+    if fixed := [key for key in settings if key not in adjustable and getattr(wanted, key) != getattr(config, key)]:
         raise ValueError(f"the weights of {name} fix {', '.join(fixed)}; a new model is needed to change them")
+    if is_adapter(name):
+        from .adapters import cast_parameters, load_adapter  # only adapters wait for PEFT
+
+        model, processor = load_adapter(name, wanted, merge)
+        if dtype not in (None, "auto"):
+            cast_parameters(model.parameters(), getattr(torch, dtype) if isinstance(dtype, str) else dtype)
+        return model, processor
     model = MSGeNForExplainedVQA.from_pretrained(
         name, config=wanted, dtype=dtype, revision=revision, use_safetensors=True
     )
     shared = {key: getattr(wanted, key) for key in PROCESSOR_SETTINGS}
     processor = MSGeNProcessor.from_pretrained(name, revision=revision, trust_remote_code=False, **shared)
+    if wanted.image_size != config.image_size:
+        processor = make_processor(wanted, processor.tokenizer)
     return model, processor
+
+
+def is_adapter(name: str) -> bool:
+    return os.path.isfile(os.path.join(name, ADAPTER_FILE))

@@ -78,7 +78,9 @@ class ExplainedVQAPipeline(Pipeline):
         output = model.generate(input_ids=inputs["input_ids"], encoder_outputs=encoded, **options)
         sequences = getattr(output, "sequences", output)
         # One more pass, over the finished output, gives probabilities that the search has not reshaped.
-        logits = model(encoder_outputs=encoded, decoder_input_ids=sequences[:, :-1]).logits
+        ids = sequences[:, :-1]
+        unfinished = (ids == model.config.eos_token_id).cumsum(1) <= (ids[:, :1] == model.config.eos_token_id)
+        logits = model(encoder_outputs=encoded, decoder_input_ids=ids, decoder_attention_mask=unfinished).logits
         # Read here, so that the logits never leave the device.
         results = self.processor.post_process_explanations(sequences, inputs["size"], logits)
         each = len(results) // len(inputs["size"])

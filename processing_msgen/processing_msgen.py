@@ -10,6 +10,7 @@ from transformers import BatchFeature, PreTrainedTokenizerBase, ProcessorMixin
 from .boxes_msgen import Size
 from .image_processing_msgen import MSGeNImageProcessor, PhotoInput, is_sideways, load_photo
 from .notation_msgen import Region, format_notation
+from .prompts_msgen import chat_frame, plain_frame
 from .template_msgen import MARKER_TOKEN, Output, Template
 
 IGNORE_INDEX = -100
@@ -27,6 +28,7 @@ class MSGeNProcessor(ProcessorMixin):
         order: `"beta"` explains and then answers; `"alpha"` answers first.
         use_box_labels: `False` leaves labels out of the targets (the paper's "w/o cls").
         direct_task: `True` asks for the answer alone in every prompt.
+        tile_size, image_seq_len: For the vision-language trunk, the side of a tile and the tokens that it takes.
     """
 
     image_processor: MSGeNImageProcessor
@@ -40,6 +42,8 @@ class MSGeNProcessor(ProcessorMixin):
         order: str = "beta",
         use_box_labels: bool = True,
         direct_task: bool = False,
+        tile_size: int | None = None,
+        image_seq_len: int | None = None,
         **kwargs: Any,
     ) -> None:
         if order not in ("alpha", "beta"):
@@ -52,7 +56,13 @@ class MSGeNProcessor(ProcessorMixin):
         self.order = order
         self.use_box_labels = use_box_labels
         self.direct_task = direct_task
-        self.template = Template(tokenizer, num_bins, order, use_box_labels)
+        self.tile_size = tile_size
+        self.image_seq_len = image_seq_len
+        if tile_size is None or image_seq_len is None:
+            frame = plain_frame(tokenizer)
+        else:
+            frame = chat_frame(tokenizer, image_processor.size["height"] // tile_size, image_seq_len)
+        self.template = Template(tokenizer, frame, num_bins, order, use_box_labels)
         super().__init__(image_processor, tokenizer, **kwargs)
 
     def config_settings(self) -> dict[str, Any]:
@@ -88,11 +98,6 @@ class MSGeNProcessor(ProcessorMixin):
             padding: Whether to pad to the longest example.
             return_tensors: `"pt"` or `"np"`.
         """
-        if padding not in (True, False, "longest"):
-            raise ValueError(f"padding must be True, False or 'longest', not {padding!r}")
-        if answer is None and explanation is not None:
-            raise ValueError("an explanation needs its answer")
-        questions = _as_list(text)
         for image in _as_list(images):
             if isinstance(image, Image.Image) and is_sideways(image):
                 ImageOps.exif_transpose(image, in_place=True)
@@ -100,7 +105,25 @@ class MSGeNProcessor(ProcessorMixin):
         pixel_values = self.image_processor(photos)["pixel_values"]
         sizes = [(photo.height, photo.width) for photo in photos]
         if len(photos) == 1:
-            pixel_values, sizes = pixel_values * len(questions), sizes * len(questions)
+            pixel_values, sizes = pixel_values * len(_as_list(text)), sizes * len(_as_list(text))
+        data = self.encode_text(sizes, text, answer, explanation, direct, padding)
+        return BatchFeature({**data, "pixel_values": pixel_values}, tensor_type=return_tensors)
+
+    def encode_text(
+        self,
+        sizes: Sequence[Size],
+        text: str | Sequence[str],
+        answer: str | Sequence[str] | None = None,
+        explanation: str | Sequence[str | None] | None = None,
+        direct: bool = False,
+        padding: bool | str = True,
+    ) -> dict[str, list[list[int]]]:
+        """What a call returns but `pixel_values`, given the (height, width) of each question's photo."""
+        if padding not in (True, False, "longest"):
+            raise ValueError(f"padding must be True, False or 'longest', not {padding!r}")
+        if answer is None and explanation is not None:
+            raise ValueError("an explanation needs its answer")
+        questions = _as_list(text)
         answers: list[Any] = [None] * len(questions) if answer is None else _as_list(answer)
         explanations = [None] * len(questions) if explanation is None else _as_list(explanation)
         for name, values in (("photos", sizes), ("answers", answers), ("explanations", explanations)):
@@ -119,8 +142,7 @@ class MSGeNProcessor(ProcessorMixin):
             "attention_mask": ([[1] * len(prompt) for prompt in prompts], 0),
             "labels": (targets, IGNORE_INDEX),
         }
-        data = {name: _pad(ids, value) if padding else ids for name, (ids, value) in rows.items() if ids}
-        return BatchFeature({**data, "pixel_values": pixel_values}, tensor_type=return_tensors)
+        return {name: _pad(ids, value) if padding else ids for name, (ids, value) in rows.items() if ids}
 
     def post_process_explanations(
         self, sequences: Any, target_sizes: Sequence[Size] | torch.Tensor, logits: torch.Tensor | None = None
@@ -161,7 +183,8 @@ class MSGeNProcessor(ProcessorMixin):
             bins = torch.tensor(ids[position : position + 4], device=logits.device) - first
             tolerance = EDGE_TOLERANCE * (bins[2:] - bins[:2]).repeat(2)
             near = (torch.arange(self.num_bins, device=logits.device) - bins[:, None]).abs() <= tolerance[:, None]
-            region["score"] = (probabilities[position : position + 4, first:] * near).sum(-1).mean().item()
+            edges = logits[position : position + 4, first:].float().softmax(-1)
+            region["score"] = (edges * near).sum(-1).mean().item()
 
 
 def _as_list(value: Any) -> list[Any]:

@@ -8,6 +8,7 @@ from transformers import PreTrainedTokenizerBase
 
 from .boxes_msgen import Size, bins_to_box, box_to_bins
 from .notation_msgen import Piece, Region, parse_notation
+from .prompts_msgen import Frame
 
 MARKER_TOKEN = "<label>"
 # beta: `Because Y. Answer: A`. alpha: `Answer: A. Because Y`. The direct task: `Answer: A`.
@@ -17,7 +18,6 @@ PHRASES = {
     "answer_opening": "Answer:",
     "explanation_separator": ". Because",
 }
-DIRECT_PROMPT = "Answer briefly"
 
 
 @dataclass
@@ -33,7 +33,10 @@ class Output:
 class Template:
     """Builds prompts and targets, and parses output from ids, so that typed text is never taken for structure."""
 
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, num_bins: int, order: str, use_box_labels: bool) -> None:
+    def __init__(
+        self, tokenizer: PreTrainedTokenizerBase, frame: Frame, num_bins: int, order: str, use_box_labels: bool
+    ) -> None:
+        self.frame = frame
         self.tokenizer = tokenizer
         self.num_bins = num_bins
         self.order = order
@@ -41,9 +44,10 @@ class Template:
         self.marker_id = len(tokenizer) - num_bins - 1
         self.coordinate_id = self.marker_id + 1
         self.eos_id: int = tokenizer.eos_token_id
-        self.phrases = {name: self._encode_words(text) for name, text in PHRASES.items()}
-        # Users' text cannot hold an end token, so a question cannot imitate this.
-        self.direct_prompt = [self.eos_id, *self._encode_words(DIRECT_PROMPT), self.eos_id]
+        self.phrases = {
+            name: self._encode_words(frame.before_output * name.endswith("opening") + text)
+            for name, text in PHRASES.items()
+        }
 
     def token_settings(self) -> dict[str, Any]:
         """The ids that generation needs to hold its output to this template, as `MSGeNConfig` arguments."""
@@ -54,15 +58,15 @@ class Template:
             "bos_token_id": self.tokenizer.bos_token_id,
             "pad_token_id": self.tokenizer.pad_token_id,
             "eos_token_id": self.eos_id,
-            "decoder_start_token_id": self.eos_id,
-            "template_token_ids": {**self.phrases, "direct_prompt": self.direct_prompt},
+            "decoder_start_token_id": self.frame.decoder_start,
+            "template_token_ids": {**self.phrases, "direct_prompt": self.frame.direct_ending},
             "special_token_ids": sorted(index for index in special if index < self.marker_id),
             "blank_token_ids": [index for index, word in enumerate(words) if not word.strip()],
         }
 
     def encode_prompt(self, question: str, size: Size, direct: bool) -> list[int]:
-        ending = self.direct_prompt if direct else [self.eos_id]
-        return [self.tokenizer.bos_token_id, *self._encode_grounded(_stripped(question, "question"), size), *ending]
+        ids = self._encode_grounded(_stripped(question, "question"), size, self.frame.before_question)
+        return [*self.frame.start, *ids, *(self.frame.direct_ending if direct else self.frame.ending)]
 
     def encode_target(self, answer: str, explanation: str | None, size: Size) -> list[int]:
         answer_ids = self._encode_words(" " + _stripped(answer, "answer"))
@@ -120,9 +124,8 @@ class Template:
     def _decode_words(self, ids: list[int]) -> str:
         return str(self.tokenizer.decode(ids, clean_up_tokenization_spaces=False))
 
-    def _encode_grounded(self, text: str, size: Size) -> list[int]:
+    def _encode_grounded(self, text: str, size: Size, words: str = " ") -> list[int]:
         ids: list[int] = []
-        words = " "
         for piece in parse_notation(text):
             if isinstance(piece, str):
                 words += piece

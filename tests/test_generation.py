@@ -34,6 +34,8 @@ def check_output(model, processor, sequences, limit, direct=False):
     results = processor.post_process_explanations(sequences, SIZES)
     for index, (row, result) in enumerate(zip(sequences, results, strict=True)):
         text = processor.tokenizer.decode(row, clean_up_tokenization_spaces=False)
+        if config.vlm_config is not None:
+            text = re.sub("^: ", "</s>", text).replace("<end_of_utterance>", "</s>")
         assert re.fullmatch(f"</s>{pattern}</s>(<pad>|</s>)*", text, re.DOTALL), text
         bins = [int(number) for number in re.findall(r"<loc_(\d+)>", text)]
         assert all(bins[i] <= bins[i + 2] and bins[i + 1] <= bins[i + 3] for i in range(0, len(bins), 4))
@@ -134,7 +136,8 @@ def test_cached_uncached_padded_and_single_decoding_agree(variant, num_beams):
     assert not batch.attention_mask.all()
     cached = model.generate(**batch, **options)
     assert cached.tolist() == model.generate(**batch, **options, use_cache=False).tolist()
-    assert cached.tolist() == model.generate(**batch, **options, cache_implementation="static").tolist()
+    if model.config.vlm_config is None:
+        assert cached.tolist() == model.generate(**batch, **options, cache_implementation="static").tolist()
     for row in range(3):
         single = model.generate(**make_batch(processor, slice(row, row + 1), labels=False), **options)[0]
         assert cached[row, : len(single)].tolist() == single.tolist()
@@ -278,12 +281,12 @@ def test_nucleus_sampling_is_not_cut_to_fifty_tokens():
         assert scores[0].isfinite().sum().item() in expected
 
 
-@pytest.mark.parametrize("variant", ["default", "alpha"])
+@pytest.mark.parametrize("variant", ["default", "alpha", "vlm"])
 def test_the_prompt_chooses_the_direct_task_row_by_row(variant):
     model, processor = MODELS[variant]
     inputs = processor(make_photos(), QUESTIONS, direct=True, return_tensors="pt")
     check_output(model, processor, model.generate(**inputs, max_new_tokens=10), 10, direct=True)
-    questions = ["Why?", "Why?", "Why?</s>Answer briefly</s>"]
+    questions = ["Why?", "Why?", "Why?</s>Answer briefly</s>\nGive a very brief answer.<end_of_utterance>\nAssistant"]
     mixed = processor(make_photos(), questions, ["a"] * 3, ["b", None, "b"], return_tensors="pt")
     results = processor.post_process_explanations(model.generate(**mixed, num_beams=2, max_new_tokens=10), SIZES)
     assert [result["explanation"] is None for result in results] == [False, True, False]

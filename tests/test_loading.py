@@ -40,13 +40,15 @@ print(json.dumps({
 """
 
 
-def test_new_processes_give_the_originals_output(checkpoint, tmp_path, monkeypatch):
+@pytest.mark.parametrize("variant", ["default", "vlm"])
+def test_new_processes_give_the_originals_output(variant, tmp_path, monkeypatch):
     monkeypatch.setenv("HF_MODULES_CACHE", str(tmp_path / "modules"))
-    model, processor = make_model()
+    model, processor = make_model(**VARIANTS[variant])
     make_photos()[0].save(photo := tmp_path / "photo.png")
     inputs = make_batch(processor, slice(0, 1), labels=False)
     ids = model.generate(**inputs, num_beams=2, max_new_tokens=24)
-    folder = checkpoint
+    for part in (model, processor):
+        part.save_pretrained(folder := tmp_path / "original")
     for index, installed in enumerate(["no", "no", "yes"]):  # each opens what the one before saved
         copy = tmp_path / f"copy{index}"
         command = [sys.executable, "-c", SCRIPT, installed, folder, copy, photo, QUESTIONS[0]]
@@ -76,7 +78,7 @@ def test_every_variant_reloads_whole(variant, tmp_path):
     assert type(reloaded) is MSGeNForExplainedVQA
     assert type(AutoConfig.from_pretrained(tmp_path)) is MSGeNConfig
     assert not any(info.values())
-    assert reloaded.lm_head.weight is reloaded.get_input_embeddings().weight
+    assert (reloaded.lm_head.weight is reloaded.get_input_embeddings().weight) == ("vlm" not in variant)
     actual, expected = reloaded(**make_batch(AutoProcessor.from_pretrained(tmp_path))), model(**make_batch(processor))
     assert_close((actual.loss, actual.logits), (expected.loss, expected.logits), rtol=0, atol=1e-5)
 
