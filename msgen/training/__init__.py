@@ -1,6 +1,6 @@
 """Training with `Seq2SeqTrainer`: what `msgen train` and `examples/run_msgen.py` run."""
 
-from .data import MSGeNCollator
+from .batching import MSGeNCollator
 from .run import main
 from .trainer import MSGeNTrainer
 

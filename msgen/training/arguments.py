@@ -29,17 +29,27 @@ class ModelArguments:
     text_model_name_or_path: str = flag(default=TEXT_DONOR, help="Otherwise, the BART to warm-start from.")
     vision_model_name_or_path: str = flag(default=VISION_DONOR, help="The ResNet to warm-start from.")
     resnet_stages: list[int] = flag(default_factory=lambda: [3], help="The stages of that ResNet to use.")
+    vlm_name_or_path: str | None = flag(default=None, help="Or a SmolVLM, for the vision-language trunk.")
     from_scratch: bool = flag(default=False, help="Random weights, and a vocabulary learned from the training data.")
     config_overrides: list[str] = flag(
         default_factory=list, help="MSGeNConfig settings, as in: order=alpha recipe=paper image_size=224"
     )
-    freeze_vision: bool = flag(default=False, help="Do not train the ResNet.")
+    freeze_vision: bool = flag(default=False, help="Do not train the ResNet or the vision tower.")
+    use_peft: bool = flag(default=False, help="Train LoRA and the new parts of the vision-language trunk only.")
+    lora_r: int = flag(default=16, help="The rank of LoRA.")
 
 
 @dataclass
 class DataArguments:
     train_file: list[str] = flag(default_factory=list, help="JSON Lines files of records.")
     validation_file: list[str] = flag(default_factory=list, help="The same, for evaluation.")
+    pointer_file: list[str] = flag(
+        default_factory=list, help="Records for --pointer_epochs. Default: the training data."
+    )
+    vision_cache_dir: str | None = flag(default=None, help="Keep the frozen vision tower's output in this folder.")
+    questions_per_photo: int | None = flag(
+        default=None, help="Train on groups of up to this many questions on a photo. Batch sizes then count groups."
+    )
     dataset_name: str | None = flag(default=None, help="Or a data set with `train` and `validation` splits.")
     dataset_config_name: str | None = None
     max_train_samples: int | None = flag(default=None, help="Use a random sample of this size.")
@@ -55,6 +65,8 @@ class MSGeNTrainingArguments(Seq2SeqTrainingArguments):
     new_parameters_learning_rate: float | None = flag(
         default=None, help="The learning rate of the parts that no donor provides. Default: --learning_rate."
     )
+    pointer_epochs: float = flag(default=0.0, help="First train the box proposals for this long, from labels alone.")
+    pointer_learning_rate: float = flag(default=2e-3, help="The learning rate of those epochs.")
     do_train: bool | None = flag(default=None, help="False only evaluates. Default: train if there is training data.")  # type: ignore[assignment]
     predict_with_generate: bool = flag(default=True, help="Evaluate answers and boxes by generating.")
 
@@ -71,7 +83,7 @@ def parse_arguments(
     settings = recipe.pop("config", None) or {}
     if unknown := sorted(set(recipe) - {name for group in classes for name in group.__dataclass_fields__}):
         raise ValueError(f"the recipe has unknown settings: {', '.join(unknown)}")
-    for name in ("train_file", "validation_file", "config_overrides"):
+    for name in ("train_file", "validation_file", "pointer_file", "config_overrides"):
         if isinstance(recipe.get(name), str):
             recipe[name] = [recipe[name]]
     recipe |= {name: "no" for name, value in recipe.items() if name.endswith("_strategy") and value is False}  # in YAML

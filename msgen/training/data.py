@@ -1,19 +1,17 @@
-"""Records as `datasets`, and the collator that turns them into batches."""
+"""Records as `datasets`, and the checks on them before a run."""
 
 import functools
 import hashlib
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import datasets
 from datasets import Dataset, Features, List, Value
 from tqdm.auto import tqdm
-from transformers import BatchFeature
 
-from processing_msgen import MSGeNProcessor, photo_size
+from processing_msgen import MSGeNProcessor, find_regions, photo_size
 
 from ..data.records import Record, check_record, first_reference, read_records, references
 from .arguments import DataArguments
@@ -24,22 +22,6 @@ TEXT_FEATURES = {
     "answer": List(Value("string")),
     "explanation": List(Value("string")),
 }
-
-
-@dataclass
-class MSGeNCollator:
-    """Batches records. Of several reference answers or explanations, the first is trained."""
-
-    processor: MSGeNProcessor
-
-    def __call__(self, records: Sequence[Mapping[str, Any]]) -> BatchFeature:
-        return self.processor(
-            images=[photo_source(record["image"]) for record in records],
-            text=[record["question"] for record in records],
-            answer=[first_reference(record, "answer") or "" for record in records],
-            explanation=[first_reference(record, "explanation") for record in records],
-            return_tensors="pt",
-        )
 
 
 def check_encodable(dataset: Dataset, split: str, processor: MSGeNProcessor, max_length: int) -> None:
@@ -58,14 +40,26 @@ def check_encodable(dataset: Dataset, split: str, processor: MSGeNProcessor, max
             raise ValueError(f"record {record['id']} of the {split} data: {error}") from error
 
 
+def count_small_boxes(dataset: Dataset, grid_size: int) -> tuple[int, int]:
+    """How many of the explanations' boxes are narrower or lower than a patch, and how many there are."""
+    size_of = functools.lru_cache(maxsize=64)(photo_size)
+    small = total = 0
+    for record in dataset:
+        for _, (x1, y1, x2, y2) in find_regions(first_reference(record, "explanation") or ""):
+            height, width = size_of(photo_source(record["image"]))
+            small += min((x2 - x1) / width, (y2 - y1) / height) < 1 / grid_size
+            total += 1
+    return small, total
+
+
 def photo_source(image: Any) -> Any:
     """An undecoded `datasets.Image` holds bytes or a path."""
     return (image["bytes"] or image["path"]) if isinstance(image, dict) else image
 
 
 def load_splits(args: DataArguments, seed: int) -> dict[str, Dataset]:
-    """The `train` and `validation` splits that the arguments name, checked and memory-mapped."""
-    files = {"train": args.train_file, "validation": args.validation_file}
+    """The `train`, `validation` and `pointer` splits that the arguments name, checked and memory-mapped."""
+    files = {"train": args.train_file, "validation": args.validation_file, "pointer": args.pointer_file}
     splits = {name: load_record_files(paths) for name, paths in files.items() if paths}
     if args.dataset_name is not None:
         loaded = datasets.load_dataset(args.dataset_name, args.dataset_config_name)
@@ -99,13 +93,14 @@ def add_direct_task(dataset: Dataset, ratio: float, seed: int) -> Dataset:
 
 def shared_photos(train: Dataset, validation: Dataset) -> list[str]:
     """The validation photos that are also trained on, under any name: their paths, or else their records' ids."""
-    held_out = {_content(source): name for source, name in _photos(validation)}
+    held_out = {_content(source): name for source, name in distinct_photos(validation)}
     sizes = {size for size, _ in held_out}
-    trained = {_content(source) for source, _ in _photos(train) if _size(source) in sizes}
+    trained = {_content(source) for source, _ in distinct_photos(train) if _size(source) in sizes}
     return sorted(name for content, name in held_out.items() if content in trained)
 
 
-def _photos(dataset: Dataset) -> Iterator[tuple[Any, str]]:
+def distinct_photos(dataset: Dataset) -> Iterator[tuple[Any, str]]:
+    """Each photo's source and a name for it. Only paths are recognised when they repeat."""
     seen = set()
     for batch in dataset.select_columns(["id", "image"]).iter(256):
         for record_id, source in zip(batch["id"], map(photo_source, batch["image"]), strict=True):

@@ -12,9 +12,9 @@ from processing_msgen import MSGeNProcessor
 from ..building import check_pair
 from ..data.records import references
 from ..metrics import is_correct, matched_iou
-from .data import MSGeNCollator
+from .batching import MSGeNCollator
 
-# Parts that neither BART nor the ResNet provides.
+# Parts that no donor provides. The neck and the proposer are not among them, since they train beforehand.
 NEW_PARAMETERS = (
     *("vision.projections.", "vision.positions.", "vision.fine_positions.", "embed_added.", "relative_bias"),
     *("selector.", "speaker.", "pointer.", "marker_head.", "coordinate_head."),
@@ -41,7 +41,7 @@ class MSGeNTrainer(Seq2SeqTrainer):
         if self.compute_metrics is None and self.args.predict_with_generate:
             self.compute_metrics = self._score
         if not self.args.fp16:  # there, loss scaling overflows on purpose and skips the step
-            self.add_callback(_StopOnNonFiniteGradient())
+            self.add_callback(StopOnNonFiniteGradient())
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> torch.optim.Optimizer:
         rate = getattr(self.args, "new_parameters_learning_rate", None)
@@ -54,6 +54,11 @@ class MSGeNTrainer(Seq2SeqTrainer):
             group["params"] = [value for value in group["params"] if value not in new]
             optimizer.add_param_group({**group, "params": moved, "lr": rate})
         return optimizer
+
+    def save_model(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
+        super().save_model(output_dir, *args, **kwargs)
+        if self.args.should_save and hasattr(self.model, "peft_config"):  # PEFT saves the adapter alone
+            self.model.config.save_pretrained(output_dir or self.args.output_dir)
 
     def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
         self._records = dataloader.dataset
@@ -78,7 +83,7 @@ class MSGeNTrainer(Seq2SeqTrainer):
         return {name: 100 * statistics.fmean(values) for name, values in scores.items() if values}
 
 
-class _StopOnNonFiniteGradient(TrainerCallback):
+class StopOnNonFiniteGradient(TrainerCallback):
     """A finite loss can still give one, and a single step with it ruins the weights."""
 
     def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
