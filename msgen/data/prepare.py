@@ -14,7 +14,7 @@ from tqdm.auto import tqdm
 from processing_msgen import format_notation, photo_size
 
 from .annotations import Scene, read_scenes
-from .questions import build_questions
+from .questions import Question, build_questions
 from .records import Record, write_records
 from .shapes import shape_records
 
@@ -82,7 +82,7 @@ def prepare_annotations(
     """
     _refuse_existing(output)
     scenes = read_scenes(annotations)
-    folder = _find_photos(annotations, images, scenes)
+    folder = find_photos(annotations, images, scenes)
     kept: dict[str, list[Scene]] = {name: [] for name in SPLITS}
     sides: dict[str, str] = {}  # a file listed under two ids still goes to one side
     left_out: Counter[str] = Counter()
@@ -106,14 +106,18 @@ def _records(scenes: list[Scene], folder: Path, seed: int, min_area: float) -> I
     for question in sorted(build_questions(scenes, seed, min_area), key=lambda question: question.scene.id):
         scene = question.scene
         asked[scene.id] += 1
-        yield {
-            "id": f"{scene.id}-{asked[scene.id]}",
-            "image": str(folder / scene.file_name),
-            "question": question.text,
-            "answer": question.answer,
-            "explanation": format_notation(question.explanation),
-            "type": question.type,
-        }
+        yield question_record(question, f"{scene.id}-{asked[scene.id]}", str(folder / scene.file_name))
+
+
+def question_record(question: Question, record_id: str, image: str) -> Record:
+    return {
+        "id": record_id,
+        "image": image,
+        "question": question.text,
+        "answer": question.answer,
+        "explanation": format_notation(question.explanation) or None,
+        "type": question.type,
+    }
 
 
 def _refuse_existing(output: Path, *others: Path) -> None:
@@ -122,7 +126,7 @@ def _refuse_existing(output: Path, *others: Path) -> None:
             raise FileExistsError(f"{path} already exists; remove it or choose another output folder")
 
 
-def _find_photos(annotations: Path, images: Path | None, scenes: list[Scene]) -> Path:
+def find_photos(annotations: Path, images: Path | None, scenes: list[Scene]) -> Path:
     beside = annotations.parent
     coco_split = annotations.stem.rpartition("_")[2]  # annotations/instances_val2017.json -> val2017/
     usual = [beside / os.pardir / coco_split, beside / "images", beside / os.pardir / "images", beside]

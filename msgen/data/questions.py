@@ -36,7 +36,7 @@ class Question(NamedTuple):
 def build_questions(scenes: list[Scene], seed: int = 0, min_area: float = 0.0) -> Iterator[Question]:
     """Yield questions on `scenes`. No explanation cites a box of less than `min_area` of its photo."""
     rng = random.Random(seed)
-    views = [_View(scene, min_area) for scene in scenes]
+    views = [View(scene, min_area) for scene in scenes]
     yield from _whether(views, rng)
     for view in views:
         yield from _where(view)
@@ -46,7 +46,7 @@ def build_questions(scenes: list[Scene], seed: int = 0, min_area: float = 0.0) -
         yield from _sides(view, rng)
 
 
-class _View:
+class View:
     """A scene's things by name, and those that "the X" can refer to."""
 
     def __init__(self, scene: Scene, min_area: float) -> None:
@@ -64,52 +64,65 @@ class _View:
         ]
 
     def is_citable(self, thing: Thing) -> bool:
-        return _area(thing) >= self.min_pixels
+        return area(thing) >= self.min_pixels
 
 
-def _area(thing: Thing) -> float:
+def area(thing: Thing) -> float:
     x1, y1, x2, y2 = thing.box
     return (x2 - x1) * (y2 - y1)
 
 
-def _region(thing: Thing) -> Region:
+def region(thing: Thing) -> Region:
     return Region(thing.name, thing.box)
 
 
-def _stating(thing: Thing, predicate: str) -> list[Piece]:
-    return ["the ", _region(thing), f" {be(thing.name)} {predicate}"]
+def stating(thing: Thing, predicate: str) -> list[Piece]:
+    return ["the ", region(thing), f" {be(thing.name)} {predicate}"]
 
 
-def _where(view: _View) -> Iterator[Question]:
-    scene = view.scene
+def offset(thing: Thing, scene: Scene) -> tuple[float, float]:
+    """How far its centre is to the right of and below the photo's, in shares of the sides."""
+    x1, y1, x2, y2 = thing.box
+    return (x1 + x2) / 2 / scene.width - 0.5, (y1 + y2) / 2 / scene.height - 0.5
+
+
+def place_of(thing: Thing, scene: Scene) -> str:
+    right, down = offset(thing, scene)
+    if max(abs(right), abs(down)) < MIDDLE:
+        return "in the middle"
+    if abs(right) >= abs(down):
+        return "on the right" if right > 0 else "on the left"
+    return "at the bottom" if down > 0 else "at the top"
+
+
+def listing(things: list[Thing]) -> list[Piece]:
+    pieces: list[Piece] = []
+    for index, thing in enumerate(things):
+        pieces += [(" and " if index else f"there {be(thing.name)} ") + article(thing.name), region(thing)]
+    return pieces
+
+
+def _where(view: View) -> Iterator[Question]:
     for thing in view.unique:
-        x1, y1, x2, y2 = thing.box
-        right, down = (x1 + x2) / 2 / scene.width - 0.5, (y1 + y2) / 2 / scene.height - 0.5
-        if max(abs(right), abs(down)) < MIDDLE:
-            place = "in the middle"
-        elif abs(right) >= abs(down):
-            place = "on the right" if right > 0 else "on the left"
-        else:
-            place = "at the bottom" if down > 0 else "at the top"
-        text = f"Where {be(thing.name)} the {thing.name}?"
-        yield Question(scene, "where", text, place.split()[-1], _stating(thing, place))
+        place, text = place_of(thing, view.scene), f"Where {be(thing.name)} the {thing.name}?"
+        yield Question(view.scene, "where", text, place.split()[-1], stating(thing, place))
 
 
-def _whether(views: list[_View], rng: random.Random) -> Iterator[Question]:
+def _whether(views: list[View], rng: random.Random) -> Iterator[Question]:
     """As many "yes" as "no" for each name, so that the question alone does not give the answer away."""
     for name in sorted(set().union(*(view.scene.exhaustive for view in views))):
-        largest = ((view, max(view.by_name[name], key=_area)) for view in views if name in view.by_name)
+        largest = ((view, max(view.by_name[name], key=area)) for view in views if name in view.by_name)
         present = [(view.scene, thing) for view, thing in largest if view.is_citable(thing)]
         absent = [view.scene for view in views if name in view.scene.exhaustive and name not in view.by_name]
         count = min(len(present), len(absent))
         text = f"{be(name).capitalize()} there {article(name)}{name}?"
         for scene, thing in rng.sample(present, count):
-            yield Question(scene, "whether", text, "yes", [f"there {be(name)} {article(name)}", _region(thing)])
+            yield Question(scene, "whether", text, "yes", listing([thing]))
         for scene in rng.sample(absent, count):
             yield Question(scene, "whether", text, "no", [f"there {be(name)} no {name}"])
 
 
-def _how_many(view: _View, rng: random.Random) -> Iterator[Question]:
+def _how_many(view: View, rng: random.Random) -> Iterator[Question]:
     scene = view.scene
     countable = [name for name in sorted(scene.exhaustive) if not is_plural(name)]  # a box of "skis" is not one
     for name in countable:
@@ -118,21 +131,19 @@ def _how_many(view: _View, rng: random.Random) -> Iterator[Question]:
         chance = {0: 0.1 / len(countable), 1: 0.3}.get(len(things), 1.0)
         if len(things) > MAX_COUNT or not all(map(view.is_citable, things)) or rng.random() >= chance:
             continue
-        explanation: list[Piece] = [] if things else [f"there is no {name}"]
-        for index, thing in enumerate(things):
-            explanation += [(" and " if index else "there is ") + article(name), _region(thing)]
+        explanation = listing(things) or [f"there is no {name}"]
         yield Question(scene, "count", f"How many {plural(name)} are there?", str(len(things)), explanation)
 
 
-def _attributes(view: _View) -> Iterator[Question]:
+def _attributes(view: View) -> Iterator[Question]:
     for thing, (template, values) in itertools.product(view.unique, ATTRIBUTES.items()):
         if len(found := values.intersection(thing.attributes)) == 1:
             (value,) = found
             text = template.format(be=be(thing.name), name=thing.name)
-            yield Question(view.scene, "attribute", text, value, _stating(thing, value))
+            yield Question(view.scene, "attribute", text, value, stating(thing, value))
 
 
-def _relations(view: _View) -> Iterator[Question]:
+def _relations(view: View) -> Iterator[Question]:
     things = view.scene.things
     for thing in view.unique:
         relations = dict.fromkeys(thing.relations)
@@ -142,14 +153,14 @@ def _relations(view: _View) -> Iterator[Question]:
                 continue
             if view.is_citable(other := things[key]):
                 text = f"What {be(thing.name)} the {thing.name} {predicate}?"
-                explanation = [*_stating(thing, f"{predicate} the "), _region(other)]
+                explanation = [*stating(thing, f"{predicate} the "), region(other)]
                 yield Question(view.scene, "relation", text, other.name, explanation)
 
 
-def _sides(view: _View, rng: random.Random) -> Iterator[Question]:
+def _sides(view: View, rng: random.Random) -> Iterator[Question]:
     pairs = [(a, b) for a, b in itertools.permutations(view.unique, 2) if a.box[2] <= b.box[0]]
     for left, right in rng.sample(pairs, min(len(pairs), MAX_SIDE_QUESTIONS)):
         thing, side, other = rng.choice([(left, "left", right), (right, "right", left)])
         text = f"{be(thing.name).capitalize()} the {thing.name} to the left or to the right of the {other.name}?"
-        explanation = [*_stating(thing, f"to the {side} of the "), _region(other)]
+        explanation = [*stating(thing, f"to the {side} of the "), region(other)]
         yield Question(view.scene, "relation", text, side, explanation)

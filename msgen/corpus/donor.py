@@ -1,0 +1,138 @@
+"""What the untuned donor says: model-labelled explanations for real questions, and answers to open ones.
+
+Training on them keeps the model able to talk about what no annotation covers.
+"""
+
+import random
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from tqdm.auto import tqdm
+from transformers import AutoModelForImageTextToText
+
+from processing_msgen import Piece, Region
+
+from ..adapters import cast_parameters
+from ..data.annotations import Scene
+from ..data.english import be
+from ..data.questions import Question, View
+from ..smolvlm import from_smolvlm
+from ..training.vision_cache import VisionCache
+from .lexicon import PEOPLE
+from .sentences import ground, mentions, nameable
+
+BRIEF = "\nGive a very brief answer."
+SENTENCE = "\nAnswer in one short, complete sentence."
+# The question, and the sentence that states its answer.
+ON_SCENES = (
+    ("What is the weather like?", "the weather is {}"),
+    ("Is this indoors or outdoors?", "the scene is {}"),
+    ("Which place is it?", "the place is the {}"),
+    ("What time of day is it?", "the time of day is {}"),
+    ("What season is it?", "the season is {}"),
+)
+ON_PEOPLE = (
+    ("What is the {name} wearing?", "the {name} is wearing the {}"),
+    ("What is the {name} holding?", "the {name} is holding the {}"),
+    ("How does the {name} feel?", "the {name} looks {}"),
+    ("What color is the {name}'s hair?", "the {name} has {} hair"),
+    ("What color is the {name}'s shirt?", "the {name} is wearing a {} shirt"),
+)
+ON_THINGS = (
+    ("What color {be} the {name}?", "the {name} {be} {}"),
+    ("What {be} the {name} made of?", "the {name} {be} made of {}"),
+    ("What is next to the {name}?", "the {} is next to the {name}"),
+    ("What {be} the {name} used for?", "the {name} {be} used for {}"),
+)
+ON_WRITING = (
+    ("What does the {name} say?", "the {name} says {}"),
+    ("What is written on the {name}?", "the {name} says {}"),
+)
+WRITTEN_ON = ("sign", "stop sign", "bus", "truck", "train", "airplane", "plane", "book", "bottle")
+
+
+class Prompt(NamedTuple):
+    photo: str
+    text: str
+    start: str = ""  # what the reply is made to begin with
+
+
+class Donor:
+    """The stock model, on one tile, through the vision cache that training will read."""
+
+    def __init__(self, name: str, cache_folder: str, dtype: torch.dtype, batch_size: int = 32) -> None:
+        self.ours, self.processor = from_smolvlm(name)
+        cast_parameters(self.ours.parameters(), dtype)
+        self.cache = VisionCache(cache_folder, self.ours, self.processor)
+        self.stock: Any = AutoModelForImageTextToText.from_pretrained(name, dtype=dtype)
+        self.batch_size = batch_size
+
+    @torch.no_grad()
+    def reply(self, prompts: Sequence[Prompt], max_new_tokens: int) -> list[str]:
+        """The first sentence of each reply, without its start. Empty if the limit cut that sentence short."""
+        tokenizer, replies = self.processor.tokenizer, []
+        opening = tokenizer.decode(self.processor.template.frame.start)
+        stops = [tokenizer.eos_token_id, *tokenizer.encode(".", add_special_tokens=False)]
+        for first in tqdm(range(0, len(prompts), self.batch_size), desc="Asking the donor", disable=None):
+            batch = prompts[first : first + self.batch_size]
+            for prompt in batch:
+                self.cache.add(prompt.photo, self.ours)
+            texts = [f"{opening}{p.text}{tokenizer.eos_token}\nAssistant:{p.start}" for p in batch]
+            inputs = tokenizer(texts, padding=True, padding_side="left", add_special_tokens=False, return_tensors="pt")
+            embeds = self.stock.get_input_embeddings()(inputs.input_ids)
+            tokens = self.stock.model.connector(torch.cat([self.cache[prompt.photo] for prompt in batch]))
+            embeds[inputs.input_ids == self.stock.config.image_token_id] = tokens.flatten(0, 1)
+            rows = self.stock.generate(
+                inputs_embeds=embeds,
+                attention_mask=inputs.attention_mask,
+                max_new_tokens=max_new_tokens,
+                eos_token_id=stops,
+                pad_token_id=tokenizer.pad_token_id,
+            )
+            for row in rows.tolist():
+                end = next((index for index, token in enumerate(row) if token in stops), 0)
+                replies.append(str(tokenizer.decode(row[:end])).strip())
+        return replies
+
+
+def explain(donor: Donor, questions: Sequence[Question], photos: dict[int, str]) -> Iterator[Question]:
+    """Real questions with the donor's sentence, where that agrees with the known answer. `photos` is by `id(scene)`."""
+    starts = {"yes": " Yes,", "no": " No,"}
+    prompts = [Prompt(photos[id(q.scene)], q.text + SENTENCE, starts.get(q.answer, " The")) for q in questions]
+    for question, reply in zip(questions, donor.reply(prompts, 20), strict=True):
+        sentence = reply if question.answer in starts else f"the {reply}"
+        pieces = ground(sentence, nameable(question.scene))
+        has_box = any(isinstance(piece, Region) for piece in pieces)
+        is_denial = re.search(r"\b(no|not|neither|different)\b|n't", sentence) is not None
+        if question.answer in starts:
+            agrees = (has_box and not is_denial) if question.answer == "yes" else (is_denial or has_box)
+        else:
+            agrees = has_box and mentions(sentence, question.answer)
+        if agrees and len(sentence.split()) >= 4 and "answer" not in sentence.lower():
+            yield question._replace(explanation=pieces)
+
+
+def open_questions(
+    donor: Donor, scenes: Sequence[Scene], photos: dict[int, str], rng: random.Random
+) -> Iterator[Question]:
+    """One question on each scene that no annotation answers, with the donor's brief answer."""
+    asked = []
+    for scene in scenes:
+        names = [thing.name for thing in View(scene, 0.03).unique]
+        name = next((name for name in names if name in WRITTEN_ON), rng.choice(names) if names else "")
+        group: Any = ON_WRITING if name in WRITTEN_ON else ON_PEOPLE if name in PEOPLE else ON_THINGS
+        text, sentence = rng.choice(group if name and rng.random() < 0.8 else ON_SCENES)
+        words = {"name": name, "be": be(name or "it")}
+        asked.append((scene, text.format(**words), sentence.format("{}", **words)))
+    replies = donor.reply([Prompt(photos[id(scene)], text + BRIEF) for scene, text, _ in asked], 8)
+    for (scene, text, sentence), reply in zip(asked, replies, strict=True):
+        answer = re.sub(r"^(an?|the|in|it is|it's) ", "", reply.lower())
+        if (
+            re.fullmatch(r"[\w -]+", answer)
+            and len(answer.split()) <= 2
+            and answer not in ("nothing", "none", "yes", "no")
+        ):
+            explanation: list[Piece] = ground(sentence.format(answer), nameable(scene))
+            yield Question(scene, "open", text, answer, explanation)

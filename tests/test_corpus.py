@@ -1,0 +1,132 @@
+"""The default model's training data, on a scene whose facts are written out by hand."""
+
+import json
+import random
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from helpers import make_donor, read_lines
+
+from msgen.corpus.boxes import box_questions
+from msgen.corpus.donor import explain, open_questions
+from msgen.corpus.sentences import caption_questions, ground, nameable, with_caption_names
+from msgen.corpus.varied import Asker, Vocabulary
+from msgen.data.annotations import Scene, Thing
+from msgen.data.questions import Question
+from processing_msgen import Region, format_notation
+
+MAN, HORSE, CUPS = (0, 10, 30, 90), (60, 10, 100, 90), [(5, 80, 15, 90), (80, 80, 95, 95)]
+
+
+def make_scene(name="man"):
+    things = {
+        "1": Thing(name, MAN, relations=[("feeding", "2")]),
+        "2": Thing("horse", HORSE, ["brown"]),
+        "3": Thing("cup", CUPS[0], ["red"]),
+        "4": Thing("cup", CUPS[1], ["blue"]),
+    }
+    return Scene("1", "1.jpg", 100, 100, things, frozenset([name, "horse", "cup", "dog", "cat"]))
+
+
+def ask(kind):
+    other = {"1": Thing("girl", MAN, relations=[("feeding", "2")]), "2": Thing("dog", HORSE), "3": Thing("cat", MAN)}
+    vocabulary = Vocabulary([make_scene(), Scene("2", "2.jpg", 100, 100, other)])
+    questions = [q for seed in range(20) for q in Asker(make_scene(), vocabulary, random.Random(seed)).ask(kind, 99)]
+    assert questions
+    return [(q.text.lower(), q.answer, [p for p in q.explanation if isinstance(p, Region)]) for q in questions]
+
+
+def test_existence_is_answered_as_the_scene_has_it():
+    questions = ask("whether")
+    for text, answer, regions in questions:
+        present = [not name.startswith(("dog", "cat")) for name in re.findall(r"\b(m[ae]n|horse|cup|dog|cat)", text)]
+        assert answer == ("yes" if (all if "both" in text else any)(present) else "no"), text
+        assert bool(regions) == (answer == "yes")
+    assert sum(answer == "yes" for _, answer, _ in questions) == len(questions) / 2
+
+
+@pytest.mark.parametrize("kind", ["side", "pair"])
+def test_sides_are_answered_as_the_scene_has_them(kind):
+    for text, answer, _ in ask(kind):
+        side = {"man": "left", "horse": "right"}[re.search("man|horse", text)[0]]
+        assert answer == (side if " or " in text or "which" in text else "yes" if side in text else "no"), text
+
+
+def test_attributes_belong_to_the_thing_that_the_question_picks_out():
+    for text, answer, ((_, box),) in ask("attribute"):
+        colour, wanted = (
+            ("brown", HORSE) if "horse" in text else ("red", CUPS[0]) if "left" in text else ("blue", CUPS[1])
+        )
+        is_open = text.startswith("wh") or " or " in text
+        assert (answer, box) == (colour if is_open else "yes" if colour in text else "no", wanted), text
+
+
+def test_the_other_kinds_on_worked_cases():
+    assert {answer for _, answer, _ in ask("category")} == {"horse"}
+    assert {(text, answer) for text, answer, _ in ask("relation")} >= {
+        ("who is feeding the horse?", "man"),
+        ("what is the man feeding?", "horse"),
+        ("is the man feeding a horse?", "yes"),
+        ("is the man feeding a dog?", "no"),
+    }
+    counted = {(answer, tuple(box for _, box in regions)) for text, answer, regions in ask("count") if "cups" in text}
+    assert counted == {("2", (CUPS[1], CUPS[0]))}
+    assert all(str(regions[0].box) in text for text, _, regions in ask("pointed"))
+    assert {(q.answer, len(q.explanation)) for q in box_questions(make_scene(), random.Random(0))} >= {("man", 2)}
+
+
+def test_nouns_get_boxes_only_where_they_are_unambiguous():
+    pieces = ground("a man with a cup by a horseman and a horse, the man's horse", nameable(make_scene("person")))
+    assert format_notation(pieces) == f"a [man]{MAN} with a cup by a horseman and a [horse]{HORSE}, the man's horse"
+
+
+def test_captions_give_names_and_questions():
+    scene, captions = make_scene("person"), ["A young woman feeding a brown horse.", "The woman smiles"]
+    assert with_caption_names(scene, captions).things["1"].name == "woman"
+    assert with_caption_names(scene, [*captions, "Two women"]).things["1"].name == "person"
+    assert {question.text: question.answer for question in caption_questions(scene, captions)} == {
+        "What is the woman doing?": "feeding",
+        "Who is feeding a brown horse?": "woman",
+        "What is the woman feeding?": "horse",
+    }
+
+
+class Replies(list):
+    def reply(self, prompts, max_new_tokens):
+        return self
+
+
+def test_the_donors_sentence_is_kept_only_where_it_agrees_with_the_answer():
+    scene = make_scene()
+    cases = [("brown", "horse is brown"), ("brown", "horse is black"), ("yes", "the man is not here"), ("red", "")]
+    questions = [Question(scene, "real", "?", answer, []) for answer, _ in cases]
+    kept = explain(Replies(reply for _, reply in cases), questions, {id(scene): ""})
+    assert [format_notation(question.explanation) for question in kept] == [f"the [horse]{HORSE} is brown"]
+    kept = open_questions(Replies(["The Sun", "", "it is hard to say"]), [scene] * 3, {id(scene): ""}, random.Random(0))
+    assert [question.answer for question in kept] == ["sun"]
+
+
+def test_the_script_leaves_the_validation_photos_out(real_data, tmp_path):
+    graphs = dict(list(json.loads((real_data / "gqa/val_sceneGraphs.json").read_text()).items())[::15])
+    assert any(key[-1] in "01" for key in graphs)
+    (tmp_path / "graphs.json").write_text(json.dumps(graphs))
+    (tmp_path / "images").symlink_to(real_data / "gqa/images")
+    flags = {
+        "coco": real_data / "coco/annotations/instances_val2017.json",
+        "scene_graphs": tmp_path / "graphs.json",
+        "questions": real_data / "gqa/val_questions.json",
+        "output": tmp_path / "data",
+        "max_photos": 60,
+        "donor": make_donor(),
+        "dtype": "float32",
+        "vision_cache_dir": tmp_path / "cache",
+    }
+    script = Path(__file__).parents[1] / "examples/prepare_default.py"
+    subprocess.run([sys.executable, script, *(f"--{name}={value}" for name, value in flags.items())], check=True)
+    for name in ("train", "pointer"):
+        photos = {record["image"] for record in read_lines(tmp_path / f"data/{name}.jsonl")}
+        assert len(photos) > 60
+        assert not any(re.search(r"0\.jpg|gqa/.*1\.jpg", photo) for photo in photos)
