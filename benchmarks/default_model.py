@@ -76,10 +76,10 @@ def read_questions(paths: list[Path], photo_ids: str) -> list[Record]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="default")
+    parser.add_argument("--model")
     parser.add_argument("--donor", help="its name or folder")
     parser.add_argument("--questions", type=Path, nargs="*", default=[])
-    parser.add_argument("--photo_ids", default="", help="a regular expression that picks the questions' photos")
+    parser.add_argument("--photo_ids", default="^n|[01]$", help="the questions' photos; by default, those held out")
     parser.add_argument("--records", type=Path, nargs="*", default=[])
     parser.add_argument("--direct", action="store_true")
     parser.add_argument("--dtype", default="bfloat16")

@@ -21,7 +21,7 @@ class MSGeNNeck(nn.Module):
     def __init__(self, config: MSGeNConfig) -> None:
         super().__init__()
         self.tiles = config.tiles_per_side
-        self.dropout = nn.Dropout1d(config.dropout)
+        self.dropout = nn.Dropout1d(config.dropout)  # of whole channels: neighbouring patches are too alike
         self.projection = nn.Linear(config.vlm_config.vision_config.hidden_size, config.patch_width)
         self.convolutions = MSGeNConvolutions(config.patch_width, (1, 2))
         # Without a table of positions, the same weights serve any number of tiles.
@@ -31,7 +31,7 @@ class MSGeNNeck(nn.Module):
         side = math.isqrt(features.shape[2])
         tiles = features[:, : self.tiles**2].reshape(len(features), self.tiles, self.tiles, side, side, -1)
         grid = tiles.transpose(2, 3).flatten(1, 4)
-        patches = self.projection(self.dropout(nn.functional.layer_norm(grid, grid.shape[-1:])))
+        patches = self.projection(self.dropout(nn.functional.layer_norm(grid, grid.shape[-1:]).mT).mT)
         return self.positions(self.convolutions(patches).mT)
 
 

@@ -81,6 +81,23 @@ def test_the_other_kinds_on_worked_cases():
 def test_nouns_get_boxes_only_where_they_are_unambiguous():
     pieces = ground("a man with a cup by a horseman and a horse, the man's horse", nameable(make_scene("person")))
     assert format_notation(pieces) == f"a [man]{MAN} with a cup by a horseman and a [horse]{HORSE}, the man's horse"
+    for text in ("there is no horse", "it is not a horse", "a horse trailer", "it is made of horse"):
+        assert ground(text, nameable(make_scene())) == [text]
+
+
+def test_a_scene_graph_denies_neither_people_nor_a_synonym():
+    things = [{"1": Thing(name, MAN)} for name in ("bicycle", "bike", "people", "men", "dog")]
+    scenes = [Scene("1", "1.jpg", 100, 100, group) for group in things]
+    questions = [
+        q for seed in range(20) for q in Asker(scenes[0], Vocabulary(scenes), random.Random(seed)).ask("whether", 9)
+    ]
+    assert {q.explanation[0] for q in questions if q.answer == "no"} == {"there is no dog"}
+
+
+def test_a_person_in_the_background_does_not_become_the_person():
+    scene = make_scene("person")
+    scene.things["5"] = Thing("person", (50, 0, 55, 9))
+    assert "person" not in {thing.name for thing in with_caption_names(scene, ["a man", "the man"]).things.values()}
 
 
 def test_captions_give_names_and_questions():
@@ -101,8 +118,13 @@ class Replies(list):
 
 def test_the_donors_sentence_is_kept_only_where_it_agrees_with_the_answer():
     scene = make_scene()
-    cases = [("brown", "horse is brown"), ("brown", "horse is black"), ("yes", "the man is not here"), ("red", "")]
-    questions = [Question(scene, "real", "?", answer, []) for answer, _ in cases]
+    cases = [
+        ("brown", "horse is brown"),
+        ("brown", "horse is black"),
+        ("yes", "the man is not here"),
+        ("no", "the horse is red"),
+    ]
+    questions = [Question(scene, "real", "Is the horse red?", answer, []) for answer, _ in cases]
     kept = explain(Replies(reply for _, reply in cases), questions, {id(scene): ""})
     assert [format_notation(question.explanation) for question in kept] == [f"the [horse]{HORSE} is brown"]
     kept = open_questions(Replies(["The Sun", "", "it is hard to say"]), [scene] * 3, {id(scene): ""}, random.Random(0))

@@ -80,8 +80,10 @@ def test_a_resumed_adapter_ends_as_an_unbroken_one(recipe, tmp_path):
         assert_close(load_file(tmp_path / name / "adapter_model.safetensors"), expected)
 
 
-def test_an_adapter_refuses_another_donor(recipe, tmp_path):
-    assert main(["train", recipe, "--bf16", "--max_steps", "1"]) == 0
+def test_an_adapter_from_a_bf16_run_refuses_another_donor(recipe, tmp_path):
+    assert (
+        main(["train", recipe, "--bf16", "--max_steps", "1", "--validation_file", str(tmp_path / "records.jsonl")]) == 0
+    )
     path = tmp_path / "run/config.json"
     path.write_text(json.dumps({**json.loads(path.read_text()), "donor": make_donor(seed=1)}))
     with pytest.raises(ValueError, match="does not hold the weights that the adapter"):

@@ -106,8 +106,10 @@ def explain(donor: Donor, questions: Sequence[Question], photos: dict[int, str])
         pieces = ground(sentence, nameable(question.scene))
         has_box = any(isinstance(piece, Region) for piece in pieces)
         is_denial = re.search(r"\b(no|not|neither|different)\b|n't", sentence) is not None
-        if question.answer in starts:
-            agrees = (has_box and not is_denial) if question.answer == "yes" else (is_denial or has_box)
+        if question.answer == "no":  # a denial, or a fact that the question did not offer
+            agrees = is_denial or (has_box and not mentions(question.text, sentence.split()[-1]))
+        elif question.answer == "yes":
+            agrees = has_box and not is_denial
         else:
             agrees = has_box and mentions(sentence, question.answer)
         if agrees and len(sentence.split()) >= 4 and "answer" not in sentence.lower():

@@ -51,6 +51,11 @@ SYNONYMS = {
     "tv": _names("television monitor screen"),
     "wine glass": ("glass",),
 }
+# Words that can follow a noun without making it a modifier, as "box" does in "pizza box".
+AFTER_NOUN = _names(
+    "a an the and or but is are was has have that which who while as on in at of to by for from with near next "
+    "behind under over above below beside into onto through down up across along around outside inside"
+)
 COLORS = _names("black blue brown gray green orange pink purple red white yellow")
 # Of each group, an object has one.
 QUALITIES = {

@@ -9,12 +9,16 @@ from processing_msgen import Piece, Region
 from ..data.annotations import Scene, Thing
 from ..data.english import is_plural, plural
 from ..data.questions import Question, area
-from .lexicon import PEOPLE, SYNONYMS
+from .lexicon import AFTER_NOUN, PEOPLE, SYNONYMS
 
 DOMINANCE = 3  # "the man" is the largest person, if he is this many times the area of the next
+NOT_ACTIONS = ("wearing", "having", "being", "getting", "taking", "doing", "holding")  # no answer by themselves
+# Not "no dog", "made of glass" or "pizza box".
+_NOT_AFTER = r"(?<![\w-])(?<!\bno )(?<!\bnot )(?<!not a )(?<!not an )(?<!made of )"
+_NOUN_END = rf"(?=$|[^\w -]| (?:{'|'.join(AFTER_NOUN)}|\w+ing|says|looks)\b)"
 _ACTION = re.compile(
     rf"(?:an?|the) (?:\w+ ){{0,2}}?(?P<who>{'|'.join(PEOPLE)}) "
-    r"(?:that |who )?(?:is )?(?P<verb>\w+ing) (?P<rest>[a-z -]+)"
+    r"(?:that |who )?(?:is )?(?P<verb>(?!during)\w+ing) (?P<rest>[a-z -]+)"
 )
 
 
@@ -41,7 +45,7 @@ def ground(sentence: str, things: dict[str, Thing]) -> list[Piece]:
     pieces: list[Piece] = []
     start, cited = 0, set()
     nouns = "|".join(map(re.escape, sorted(things, key=len, reverse=True))) or "(?!)"
-    for match in re.finditer(rf"(?<![\w-])(?:{nouns})(?![\w-])", sentence):
+    for match in re.finditer(f"{_NOT_AFTER}(?:{nouns}){_NOUN_END}", sentence):
         if (box := things[match[0]].box) not in cited:
             pieces += [sentence[start : match.start()], Region(match[0], box)]
             start = match.end()
@@ -59,6 +63,9 @@ def with_caption_names(scene: Scene, captions: Iterable[str]) -> Scene:
         # Two captions must agree, and none may speak of several.
         is_sure = votes.get(best, 0) >= 2 and not any(mentions(text, plural(best)) for text in captions)
         renamed[key] = dataclasses.replace(thing, name=best) if is_sure and not is_plural(best) else thing
+    # What is left of a renamed class would pass for "the person", or for the largest one.
+    old = {thing.name for key, thing in scene.things.items() if renamed[key].name != thing.name}
+    renamed = {key: thing for key, thing in renamed.items() if thing.name not in old}
     return dataclasses.replace(scene, things=renamed, exhaustive=frozenset())
 
 
@@ -71,9 +78,10 @@ def caption_questions(scene: Scene, captions: Iterable[str]) -> Iterator[Questio
             continue
         who, verb, rest = match.group("who", "verb", "rest")
         explanation = ground(f"the {who} is {verb} {rest}", things)
-        yield Question(scene, "caption", f"What is the {who} doing?", verb, explanation)
+        if verb not in NOT_ACTIONS:
+            yield Question(scene, "caption", f"What is the {who} doing?", verb, explanation)
         yield Question(scene, "caption", f"Who is {verb} {rest}?", who, explanation)
         for noun in things:
-            if found := re.match(rf"((?:\w+ )??)(?:an?|the|his|her) (?:\w+ )?{re.escape(noun)}\b", rest):
+            if found := re.match(rf"((?:\w+ )??)(?:an?|the|his|her) (?:\w+ )?{re.escape(noun)}{_NOUN_END}", rest):
                 text = f"What is the {who} {verb} {found[1]}".strip() + "?"
                 yield Question(scene, "caption", text, noun, explanation)

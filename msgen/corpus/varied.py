@@ -22,7 +22,7 @@ from ..data.questions import (
     region,
     stating,
 )
-from .lexicon import CATEGORIES, CATEGORY_OF, COLORS, PEOPLE, QUALITIES
+from .lexicon import CATEGORIES, CATEGORY_OF, COLORS, PEOPLE, QUALITIES, SYNONYMS
 
 MIN_AREA = 0.003
 PHOTO = ("photo", "picture", "image")
@@ -62,7 +62,10 @@ class Asker:
 
     def __init__(self, scene: Scene, vocabulary: Vocabulary, rng: random.Random) -> None:
         self.scene, self.view, self.vocabulary, self.rng = scene, View(scene, MIN_AREA), vocabulary, rng
-        self.present = {plural(name).split()[-1] for name in [*self.view.by_name, *scene.crowded]}
+        self.present = {_head(name) for name in [*self.view.by_name, *scene.crowded]}
+        if not scene.exhaustive:  # a graph's "bicycle" is also a bike
+            for group in ({*map(_head, (name, *others))} for name, others in SYNONYMS.items()):
+                self.present |= group if group & self.present else set()
         # The things that a phrase can pick out: those alone of their name, and each of a pair.
         self.subjects = [(thing, "") for thing in self.view.unique]
         for name, things in self.view.by_name.items():
@@ -248,8 +251,8 @@ class Asker:
     def _absent(self, names: list[str]) -> str | None:
         """On a scene graph this is a guess, as it is in GQA's own questions, so people are never called absent."""
         for name in self.rng.choices(names, k=20) if names else []:
-            is_known = name in self.scene.exhaustive if self.scene.exhaustive else name not in PEOPLE
-            if is_known and plural(name).split()[-1] not in self.present:
+            is_known = name in self.scene.exhaustive if self.scene.exhaustive else _head(name) not in map(_head, PEOPLE)
+            if is_known and _head(name) not in self.present:
                 return name
         return None
 
@@ -258,6 +261,11 @@ class Asker:
 
     def _pick(self, *choices: str) -> str:
         return self.rng.choice(choices)
+
+
+def _head(name: str) -> str:
+    """One form for "racket", "rackets" and "tennis racket"."""
+    return plural(name).split()[-1]
 
 
 def _yes(truth: bool) -> str:

@@ -14,11 +14,12 @@ from ..data.records import references
 from ..metrics import is_correct, matched_iou
 from .batching import MSGeNCollator
 
-# Parts that no donor provides. The neck and the proposer are not among them, since they train beforehand.
+# Parts that no donor provides.
 NEW_PARAMETERS = (
     *("vision.projections.", "vision.positions.", "vision.fine_positions.", "embed_added.", "relative_bias"),
     *("selector.", "speaker.", "pointer.", "marker_head.", "coordinate_head."),
 )
+BOX_PARAMETERS = ("vision.neck.", "proposer.")  # new too, unless epochs of their own came first
 
 
 class MSGeNTrainer(Seq2SeqTrainer):
@@ -48,7 +49,8 @@ class MSGeNTrainer(Seq2SeqTrainer):
         if self.optimizer is not None or rate is None:
             return super().create_optimizer(*args, **kwargs)
         optimizer = super().create_optimizer(*args, **kwargs)
-        new = {value for name, value in self.model.named_parameters() if any(part in name for part in NEW_PARAMETERS)}
+        parts = NEW_PARAMETERS + (() if getattr(self.args, "pointer_epochs", 0) else BOX_PARAMETERS)
+        new = {value for name, value in self.model.named_parameters() if any(part in name for part in parts)}
         for group in list(optimizer.param_groups):
             moved = [value for value in group["params"] if value in new]
             group["params"] = [value for value in group["params"] if value not in new]
@@ -59,6 +61,11 @@ class MSGeNTrainer(Seq2SeqTrainer):
         super().save_model(output_dir, *args, **kwargs)
         if self.args.should_save and hasattr(self.model, "peft_config"):  # PEFT saves the adapter alone
             self.model.config.save_pretrained(output_dir or self.args.output_dir)
+
+    def prediction_step(self, *args: Any, **kwargs: Any) -> Any:
+        # Accelerate wraps only the outermost forward, which generate() goes around.
+        with self.accelerator.autocast():
+            return super().prediction_step(*args, **kwargs)
 
     def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
         self._records = dataloader.dataset
