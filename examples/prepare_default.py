@@ -8,9 +8,12 @@ from collections import Counter, defaultdict
 from pathlib import Path
 
 import torch
+from tqdm.auto import tqdm
 
 from msgen.corpus.boxes import box_questions
+from msgen.corpus.detector import DETECTOR, Detector, detect_things, name_shares
 from msgen.corpus.donor import Donor, explain, open_questions
+from msgen.corpus.lexicon import COLORS, SYNONYMS
 from msgen.corpus.sentences import caption_questions, with_caption_names
 from msgen.corpus.varied import Asker, Vocabulary
 from msgen.data.annotations import Scene, read_scenes
@@ -36,6 +39,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--max_photos", type=int, help="of COCO, those with the rarest classes first")
     parser.add_argument("--asked_share", type=float, default=1.0, help="of those; the rest only train the Pointer")
     parser.add_argument("--donor", default=VLM_DONOR)
+    parser.add_argument("--detector", default=DETECTOR, help="an OWL-ViT")
     parser.add_argument("--dtype", default="bfloat16")
     parser.add_argument("--vision_cache_dir", default="runs/vision-cache")
     parser.add_argument("--seed", type=int, default=0)
@@ -92,6 +96,13 @@ def main() -> None:
 
     # Both "person" and what the captions say must find the box.
     pointed = [*(rng.choice([scene, renamed, renamed]) for scene, renamed in zip(coco, named, strict=True)), *graphs]
+    known = {*counts, *COLORS, *(word for words in SYNONYMS.values() for word in words)}
+    shares = name_shares(graphs, (caption for scene in coco for caption in captions[scene.id]), known)
+    detector = Detector(args.detector, list(shares), getattr(torch, args.dtype))
+    seen = [detector(photos[id(scene)]) for scene in tqdm(coco, desc="Detecting", disable=None)]
+    for scene, labelled in zip(coco, detect_things(coco, seen, shares, captions), strict=True):
+        photos[id(labelled)] = photos[id(scene)]
+        pointed.append(labelled)
     boxes = [question for scene in pointed for question in box_questions(scene, rng)]
     for name, group in (("train", questions), ("pointer", boxes)):
         records = (question_record(q, str(index), photos[id(q.scene)]) for index, q in enumerate(group))

@@ -8,9 +8,14 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 from helpers import make_donor, read_lines
+from PIL import Image
+from torch.testing import assert_close
+from transformers import AutoTokenizer
 
 from msgen.corpus.boxes import box_questions
+from msgen.corpus.detector import DETECTOR, Detector, detect_things, name_shares
 from msgen.corpus.donor import explain, open_questions
 from msgen.corpus.sentences import caption_questions, ground, nameable, with_caption_names
 from msgen.corpus.varied import Asker, Vocabulary
@@ -131,6 +136,32 @@ def test_the_donors_sentence_is_kept_only_where_it_agrees_with_the_answer():
     assert [question.answer for question in kept] == ["sun"]
 
 
+def test_a_detected_name_goes_to_its_best_photos_and_to_those_whose_captions_use_it():
+    graphs = [Scene("", "", 9, 9, {"1": Thing(name, MAN)}) for name in ("sky", "sky", "hat", "dog")]
+    shares = name_shares(graphs, ["A kite in the sky.", "The kite is red.", "A lamp."], known={"dog"})
+    assert shares == {"hat": 0.25, "kite": 0, "sky": 0.5}
+    scores = torch.tensor([[0.9, 0.9, 0.03], [0.8, 0.1, 0.05], [0.1, 0.01, 0.04], [0.1, 0.9, 0.01]])
+    scenes = [Scene(str(index), "", 200, 100, {"1": Thing("dog", MAN)}, frozenset(["dog"])) for index in range(4)]
+    found = [(row, torch.tensor([[0.1, 0.2, 0.5, 1.1]] * 3)) for row in scores]
+    labelled = list(detect_things(scenes, found, shares, {"1": ["A red kite."], "2": ["A kite."]}))
+    assert [[thing.name for thing in s.things.values()] for s in labelled] == [["hat"], ["kite", "sky"], ["sky"], []]
+    assert labelled[0].things["0"].box == (20, 20, 100, 100)
+    assert not any(scene.exhaustive for scene in labelled)
+
+
+def test_the_detector_agrees_with_the_stock_forward():
+    photo, names = str(Path(__file__).parents[1] / "examples/photos/coffee.jpg"), ["coffee cup", "spoon"]
+    detector = Detector(DETECTOR, names, torch.float32)
+    scores, boxes = detector(photo)
+    stock = detector.model(
+        **AutoTokenizer.from_pretrained(DETECTOR)(names, padding=True, return_tensors="pt"),
+        **detector.image_processor([Image.open(photo)], return_tensors="pt"),
+    )
+    logits, best = stock.logits[0].max(0)
+    centres, sizes = stock.pred_boxes[0, best].chunk(2, dim=1)
+    assert_close((scores, boxes), (logits.sigmoid(), torch.cat([centres - sizes / 2, centres + sizes / 2], dim=1)))
+
+
 def test_the_script_leaves_the_validation_photos_out(real_data, tmp_path):
     graphs = dict(list(json.loads((real_data / "gqa/val_sceneGraphs.json").read_text()).items())[::15])
     assert any(key[-1] in "01" for key in graphs)
@@ -141,14 +172,13 @@ def test_the_script_leaves_the_validation_photos_out(real_data, tmp_path):
         "scene_graphs": tmp_path / "graphs.json",
         "questions": real_data / "gqa/val_questions.json",
         "output": tmp_path / "data",
-        "max_photos": 60,
+        "max_photos": 20,
         "donor": make_donor(),
-        "dtype": "float32",
         "vision_cache_dir": tmp_path / "cache",
     }
     script = Path(__file__).parents[1] / "examples/prepare_default.py"
     subprocess.run([sys.executable, script, *(f"--{name}={value}" for name, value in flags.items())], check=True)
     for name in ("train", "pointer"):
         photos = {record["image"] for record in read_lines(tmp_path / f"data/{name}.jsonl")}
-        assert len(photos) > 60
+        assert len(photos) > 20
         assert not any(re.search(r"0\.jpg|gqa/.*1\.jpg", photo) for photo in photos)

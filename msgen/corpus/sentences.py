@@ -26,6 +26,11 @@ def mentions(text: str, word: str) -> bool:
     return re.search(rf"\b{re.escape(word)}\b", text, re.IGNORECASE) is not None
 
 
+def find_nouns(sentence: str) -> list[str]:
+    """The words that make a phrase with an article or a possessive alone."""
+    return re.findall(rf"\b(?:an?|the|his|her|their|some) ([a-z]{{3,}}){_NOUN_END}", sentence.lower())
+
+
 def nameable(scene: Scene) -> dict[str, Thing]:
     """The thing that each noun can only mean, synonyms included."""
     by_name: dict[str, list[Thing]] = {}
