@@ -40,10 +40,10 @@ def main() -> None:
     args = parser.parse_args()
 
     torch.manual_seed(0)
-    config, dtype = MSGeNConfig(), getattr(torch, args.dtype)
-    ours: Any = MSGeNForExplainedVQA(config)
+    dtype = getattr(torch, args.dtype)
+    ours: Any = MSGeNForExplainedVQA(MSGeNConfig())
     ours.marker_head.bias.fill_(-100)
-    models: list[Any] = [model.to(dtype).eval() for model in (Stock(config), ours)]
+    models: list[Any] = [model.to(dtype).eval() for model in (Stock(MSGeNConfig()), ours)]
     for name, (batch, beams) in CASES.items():
         inputs = {"input_ids": torch.randint(10, 9999, (batch, 12)), "pixel_values": torch.randn(batch, 3, 384, 384)}
         inputs["pixel_values"] = inputs["pixel_values"].to(dtype)
