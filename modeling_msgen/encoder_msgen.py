@@ -36,11 +36,14 @@ class MSGeNFusionLayer(MSGeNLayer):
 
     def __init__(self, config: MSGeNConfig, layer_idx: int, grid_size: int) -> None:
         super().__init__(config, config.encoder_attention_heads, config.encoder_ffn_dim, layer_idx, is_causal=False)
+        self.grid_size = grid_size
         self.relative_bias = nn.Parameter(torch.empty(config.encoder_attention_heads, (2 * grid_size - 1) ** 2))
 
-    def forward(self, states: torch.Tensor, padding: torch.Tensor | None, offsets: torch.Tensor) -> torch.Tensor:
-        num_words = states.shape[1] - len(offsets)
-        bias = self.relative_bias.index_select(1, offsets.flatten()).view(1, -1, *offsets.shape)
+    def forward(self, states: torch.Tensor, padding: torch.Tensor | None) -> torch.Tensor:
+        side, num_words = self.grid_size, states.shape[1] - self.grid_size**2
+        # The table is by (row_i - row_j, column_i - column_j), so each patch's biases are one window of it.
+        table = self.relative_bias.flip(1).view(-1, 2 * side - 1, 2 * side - 1)
+        bias = table.unfold(1, side, 1).unfold(2, side, 1).flip(1, 2).reshape(1, -1, side**2, side**2)
         bias = nn.functional.pad(bias, (0, num_words, 0, num_words))
         return self.feed_forward(self.self_attend(states, bias if padding is None else bias + padding))
 
@@ -104,16 +107,7 @@ class MSGeNEncoder(MSGeNBaseEncoder):
         output = self.output(input_ids, attention_mask, states, patch_features)
         # Without padding, one bias serves the whole batch.
         padding = None if output["attention_mask"].all() else padding_bias(output["attention_mask"], states.dtype)
-        offsets = _relative_offsets(self.grid_size, states.device)
         for layer in self.layers:
-            states = layer(states, padding, offsets)
+            states = layer(states, padding)
         output.last_hidden_state = states
         return output
-
-
-def _relative_offsets(grid_size: int, device: torch.device) -> torch.Tensor:
-    """(patches, patches): the index of (row_i - row_j, column_i - column_j) in a flattened table of all offsets."""
-    span = 2 * grid_size - 1
-    cells = torch.arange(grid_size, device=device)
-    places = (cells[:, None] * span + cells).flatten()
-    return places[:, None] - places + span**2 // 2
