@@ -126,12 +126,14 @@ def test_the_donors_sentence_is_kept_only_where_it_agrees_with_the_answer():
     cases = [
         ("brown", "horse is brown"),
         ("brown", "horse is black"),
-        ("yes", "the man is not here"),
-        ("no", "the horse is red"),
+        ("brown", "horse in brown"),
+        ("yes", "man is not here"),
+        ("no", "horse is red"),
+        ("no", "horse is brown"),
     ]
     questions = [Question(scene, "real", "Is the horse red?", answer, []) for answer, _ in cases]
     kept = explain(Replies(reply for _, reply in cases), questions, {id(scene): ""})
-    assert [format_notation(question.explanation) for question in kept] == [f"the [horse]{HORSE} is brown"]
+    assert [format_notation(question.explanation) for question in kept] == [f"the [horse]{HORSE} is brown"] * 2
     kept = open_questions(Replies(["The Sun", "", "it is hard to say"]), [scene] * 3, {id(scene): ""}, random.Random(0))
     assert [question.answer for question in kept] == ["sun"]
 

@@ -25,6 +25,7 @@ from .sentences import ground, mentions, nameable
 
 BRIEF = "\nGive a very brief answer."
 SENTENCE = "\nAnswer in one short, complete sentence."
+TOLD = ' The answer is "{}". Say that in a complete sentence.'
 # The question, and the sentence that states its answer.
 ON_SCENES = (
     ("What is the weather like?", "the weather is {}"),
@@ -43,7 +44,7 @@ ON_PEOPLE = (
 ON_THINGS = (
     ("What color {be} the {name}?", "the {name} {be} {}"),
     ("What {be} the {name} made of?", "the {name} {be} made of {}"),
-    ("What is next to the {name}?", "the {} is next to the {name}"),
+    ("What is next to the {name}?", "the {name} {be} next to the {}"),
     ("What {be} the {name} used for?", "the {name} {be} used for {}"),
 )
 ON_WRITING = (
@@ -99,10 +100,9 @@ class Donor:
 
 def explain(donor: Donor, questions: Sequence[Question], photos: dict[int, str]) -> Iterator[Question]:
     """Real questions with the donor's sentence, where that agrees with the known answer. `photos` is by `id(scene)`."""
-    starts = {"yes": " Yes,", "no": " No,"}
-    prompts = [Prompt(photos[id(q.scene)], q.text + SENTENCE, starts.get(q.answer, " The")) for q in questions]
-    for question, reply in zip(questions, donor.reply(prompts, 20), strict=True):
-        sentence = reply if question.answer in starts else f"the {reply}"
+    prompts = [_drafting(question, photos[id(question.scene)]) for question in questions]
+    for question, prompt, reply in zip(questions, prompts, donor.reply(prompts, 24), strict=True):
+        sentence = reply if prompt.start.endswith(",") else f"the {reply}"
         pieces = ground(sentence, nameable(question.scene))
         has_box = any(isinstance(piece, Region) for piece in pieces)
         is_denial = re.search(r"\b(no|not|neither|different)\b|n't", sentence) is not None
@@ -112,8 +112,17 @@ def explain(donor: Donor, questions: Sequence[Question], photos: dict[int, str])
             agrees = has_box and not is_denial
         else:
             agrees = has_box and mentions(sentence, question.answer)
-        if agrees and len(sentence.split()) >= 4 and "answer" not in sentence.lower():
+        has_verb = re.search(r"\w \w.* (are|have|do|\w+s)\b|^there ", sentence) is not None
+        if agrees and has_verb and len(sentence.split()) >= 4 and "answer" not in sentence.lower():
             yield question._replace(explanation=pieces)
+
+
+def _drafting(question: Question, photo: str) -> Prompt:
+    """Told the answer, the donor also words what it would have got wrong. It words existence better untold."""
+    verdict = {"yes": " Yes,", "no": " No,"}.get(question.answer)
+    if verdict and re.search(r"\b(there|see)\b", question.text):
+        return Prompt(photo, question.text + SENTENCE, verdict)
+    return Prompt(photo, question.text + TOLD.format(question.answer), f"{verdict} the" if verdict else " The")
 
 
 def open_questions(
