@@ -37,6 +37,7 @@ def load_adapter(folder: str | os.PathLike[str], config: MSGeNConfig, merge: boo
     _, tokenizer, weights = open_donor(str(config.donor))
     if fingerprint(weights) != config.donor_fingerprint:
         raise ValueError(f"{config.donor} does not hold the weights that the adapter in {folder} was trained on")
+    config.use_cache = True  # Trainer turns it off, and an adapter has no generation config to say otherwise
     model = PeftModel.from_pretrained(make_model(config, weights), Path(folder), is_trainable=not merge)
     return model.merge_and_unload().requires_grad_() if merge else model, make_processor(config, tokenizer)
 
