@@ -69,8 +69,8 @@ def main() -> None:
     photos: dict[int, str] = {}
     graphs = training_scenes(args.scene_graphs, args.gqa_validation_ids, photos)
     coco = [scene for path in args.coco for scene in training_scenes(path, args.coco_validation_ids, photos)]
-    counts = Counter(name for scene in coco for name in {thing.name for thing in scene.things.values()})
-    coco.sort(key=lambda scene: -sum(counts[name] ** -0.5 for name in sorted({t.name for t in scene.things.values()})))
+    counts = Counter(name for scene in coco for name in scene.names)
+    coco.sort(key=lambda scene: -sum(counts[name] ** -0.5 for name in scene.names))
     coco = rng.sample(coco[: args.max_photos], len(coco[: args.max_photos]))
     captions = read_captions(args.coco)
     named = [with_caption_names(scene, captions[scene.id]) for scene in coco]

@@ -83,12 +83,11 @@ class MSGeNEncoder(MSGeNBaseEncoder):
 
     def __init__(self, config: MSGeNConfig) -> None:
         super().__init__(config, MSGeNVision(config))
-        self.grid_size = self.vision.positions.grid_size
         self.embed_positions = MSGeNPositions(config.max_position_embeddings, config.d_model)
         self.layernorm_embedding = nn.LayerNorm(config.d_model)
         self.dropout = nn.Dropout(config.dropout)
         self.layers = nn.ModuleList(
-            MSGeNFusionLayer(config, index, self.grid_size) for index in range(config.encoder_layers)
+            MSGeNFusionLayer(config, index, self.vision.positions.grid_size) for index in range(config.encoder_layers)
         )
         self.post_init()
 

@@ -51,7 +51,7 @@ class Detector:
 
 def name_shares(graphs: Sequence[Scene], captions: Iterable[str], known: Collection[str]) -> dict[str, float]:
     """The names to look for, other than those `known`, each with the share of scene graphs that have it."""
-    counts = Counter(name for scene in graphs for name in {thing.name for thing in scene.things.values()})
+    counts = Counter(name for scene in graphs for name in scene.names)
     nouns = Counter(noun for caption in captions for noun in find_nouns(caption))
     names = {*counts, *(noun for noun, count in nouns.items() if count >= MIN_MENTIONS)} - set(known)
     return {name: counts[name] / len(graphs) for name in sorted(names)}

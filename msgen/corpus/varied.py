@@ -48,7 +48,7 @@ class Vocabulary:
     """What a set of scenes contains, for the names in questions whose answer is no."""
 
     def __init__(self, scenes: list[Scene]) -> None:
-        self.names = [name for scene in scenes for name in sorted({thing.name for thing in scene.things.values()})]
+        self.names = [name for scene in scenes for name in scene.names]
         self.objects: dict[str, list[str]] = defaultdict(list)
         for scene in scenes:
             for thing in scene.things.values():

@@ -38,6 +38,11 @@ class Scene:
     exhaustive: frozenset[str] = frozenset()
     crowded: set[str] = field(default_factory=set)
 
+    @property
+    def names(self) -> list[str]:
+        """The names of its things, each once, sorted."""
+        return sorted({thing.name for thing in self.things.values()})
+
     def add(self, key: str, name: str, xywh: list[float], **details: Any) -> None:
         """Add a thing, clipped to the photo. If nothing of it is left, its name can no longer be counted."""
         if not name:
