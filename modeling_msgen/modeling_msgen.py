@@ -10,6 +10,7 @@ from transformers import Cache, DynamicCache, EncoderDecoderCache, GenerationCon
 from transformers.modeling_outputs import BaseModelOutput, Seq2SeqLMOutput
 from transformers.utils import can_return_tuple
 
+from .attention_msgen import ATTENTION
 from .configuration_msgen import MSGeNConfig
 from .coordinates_msgen import MSGeNCoordinateHead, smooth_bins
 from .encoder_msgen import MSGeNEncoder, MSGeNEncoderOutput
@@ -46,8 +47,10 @@ class MSGeNForExplainedVQA(MSGeNPreTrainedModel, GenerationMixin):
 
     def __init__(self, config: MSGeNConfig) -> None:
         config.validate()  # from_pretrained() applies its overrides after the config has checked itself
-        super().__init__(config)
         is_paper_trunk = config.vlm_config is None
+        if not is_paper_trunk and config._attn_implementation is None:
+            config._attn_implementation = ATTENTION
+        super().__init__(config)
         self.encoder = MSGeNEncoder(config) if is_paper_trunk else MSGeNVLMEncoder(config)
         self.decoder = MSGeNReasoner(config) if is_paper_trunk else MSGeNVLMReasoner(config)
         self.selector = MSGeNSelector(config) if config.use_pointer else None

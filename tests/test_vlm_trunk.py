@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from transformers import AutoModelForImageTextToText, AutoTokenizer, Idefics3Pro
 from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 
 import msgen
+from modeling_msgen.attention_msgen import attend
 from modeling_msgen.vlm_reasoner_msgen import MSGeNVLMReasoner
 from msgen.checkpoints import load_checkpoint
 
@@ -165,3 +167,22 @@ def test_without_a_network_the_error_says_what_to_download_and_where_to_put_it(t
     last_line = subprocess.run(command, env=environment, capture_output=True, text=True).stderr.splitlines()[-1]
     assert "hf download HuggingFaceTB/SmolVLM-500M-Instruct" in last_line
     assert last_line.endswith(f"models--HuggingFaceTB--SmolVLM-500M-Instruct into {tmp_path}")
+
+
+@pytest.mark.parametrize("mask", ["none", "causal", "boolean", "additive"])
+def test_attention_in_bf16_gives_the_values_and_gradients_of_sdpa_in_fp64(mask):
+    torch.manual_seed(0)
+    inputs = [torch.randn(2, heads, 130, 8).bfloat16().requires_grad_() for heads in (6, 2, 2)]
+    exact = [part.detach().double().requires_grad_() for part in inputs]
+    allowed = (torch.rand(2, 1, 130, 130) < 0.2) | torch.eye(130, dtype=torch.bool)
+    given = {"boolean": allowed, "additive": allowed.bfloat16().log()}.get(mask)
+    module = SimpleNamespace(is_causal=mask != "none", num_key_value_groups=3)
+    actual = attend(module, *inputs, given, scaling=0.25)[0]
+    expected = torch.nn.functional.scaled_dot_product_attention(
+        *exact, None if given is None else allowed, is_causal=mask == "causal", scale=0.25, enable_gqa=True
+    ).transpose(1, 2)
+    weights = torch.randn_like(actual)
+    for output in (actual, expected):
+        (output * weights).sum().backward()
+    assert_close(actual.double(), expected, atol=0.02, rtol=0.02)
+    assert_close([part.grad.double() for part in inputs], [part.grad for part in exact], atol=0.04, rtol=0.02)
