@@ -92,7 +92,7 @@ def main() -> None:
         if entry["imageId"] in by_id
     ]
     donor = Donor(args.donor, args.vision_cache_dir, getattr(torch, args.dtype))
-    questions += [*real, *explain(donor, real, photos), *open_questions(donor, named[:asked], photos, rng)]
+    questions += [*real, *explain(donor, real, photos), *open_questions(donor, named[:asked:2], photos, rng)]
 
     # Both "person" and what the captions say must find the box.
     pointed = [*(rng.choice([scene, renamed, renamed]) for scene, renamed in zip(coco, named, strict=True)), *graphs]

@@ -17,7 +17,7 @@ from transformers import AutoTokenizer
 from msgen.corpus.boxes import box_questions
 from msgen.corpus.detector import DETECTOR, Detector, detect_things, name_shares
 from msgen.corpus.donor import explain, open_questions
-from msgen.corpus.sentences import caption_questions, ground, nameable, with_caption_names
+from msgen.corpus.sentences import caption_questions, ground, nameable, restate, with_caption_names
 from msgen.corpus.varied import Asker, Vocabulary
 from msgen.data.annotations import Scene, Thing
 from msgen.data.questions import Question
@@ -114,6 +114,23 @@ def test_captions_give_names_and_questions():
         "Who is feeding a brown horse?": "woman",
         "What is the woman feeding?": "horse",
     }
+
+
+@pytest.mark.parametrize(
+    ("question", "answer", "sentence"),
+    [
+        ("Who is wearing a cap?", "men", "the men are wearing a cap"),
+        ("Which kind of fruit is on the table?", "apple", "the apple is on the table"),
+        ("What's covered in snow?", "hill", "the hill is covered in snow"),
+        ("Who rides the horse?", "girl", "the girl rides the horse"),
+        ("What is the man sitting on?", "bench", None),
+        ("What color is the bed in the corner?", "red", None),
+        ("Who is sitting, the man or the boy?", "boy", None),
+        ("Who does the dog follow?", "boy", None),
+    ],
+)
+def test_only_a_question_that_asks_for_its_subject_is_restated(question, answer, sentence):
+    assert restate(question, answer) == sentence
 
 
 class Replies(list):

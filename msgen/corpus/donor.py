@@ -21,7 +21,7 @@ from ..data.questions import Question, View
 from ..smolvlm import from_smolvlm
 from ..training.vision_cache import VisionCache
 from .lexicon import PEOPLE
-from .sentences import ground, mentions, nameable
+from .sentences import ground, mentions, nameable, restate
 
 BRIEF = "\nGive a very brief answer."
 SENTENCE = "\nAnswer in one short, complete sentence."
@@ -99,9 +99,18 @@ class Donor:
 
 
 def explain(donor: Donor, questions: Sequence[Question], photos: dict[int, str]) -> Iterator[Question]:
-    """Real questions with the donor's sentence, where that agrees with the known answer. `photos` is by `id(scene)`."""
-    prompts = [_drafting(question, photos[id(question.scene)]) for question in questions]
-    for question, prompt, reply in zip(questions, prompts, donor.reply(prompts, 24), strict=True):
+    """Real questions with the donor's sentence, where that agrees with the known answer. `photos` is by `id(scene)`.
+
+    Asked for a subject, the donor seldom writes a sentence, so those questions are restated by rule.
+    """
+    drafted = []
+    for question in questions:
+        if (sentence := restate(question.text, question.answer)) is None:
+            drafted.append(question)
+        elif len(pieces := ground(sentence, nameable(question.scene))) > 1:
+            yield question._replace(explanation=pieces)
+    prompts = [_drafting(question, photos[id(question.scene)]) for question in drafted]
+    for question, prompt, reply in zip(drafted, prompts, donor.reply(prompts, 24), strict=True):
         sentence = reply if prompt.start.endswith(",") else f"the {reply}"
         pieces = ground(sentence, nameable(question.scene))
         has_box = any(isinstance(piece, Region) for piece in pieces)

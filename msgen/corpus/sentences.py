@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from processing_msgen import Piece, Region
 
 from ..data.annotations import Scene, Thing
-from ..data.english import is_plural, plural
+from ..data.english import be, is_plural, plural
 from ..data.questions import Question, area
 from .lexicon import AFTER_NOUN, PEOPLE, SYNONYMS
 
@@ -20,6 +20,12 @@ _ACTION = re.compile(
     rf"(?:an?|the) (?:\w+ ){{0,2}}?(?P<who>{'|'.join(PEOPLE)}) "
     r"(?:that |who )?(?:is )?(?P<verb>(?!during)\w+ing) (?P<rest>[a-z -]+)"
 )
+# Its verb is followed by no subject, so the answer is the subject.
+_ASKS_SUBJECT = re.compile(
+    r"(?:who|(?:what|which)(?: (?!is |are |do |does )\w+){0,4})(?: is| are|'s) "
+    r"(?P<state>(?:\w+ing|\w+ed|made|on|in|at|to|under|behind|near|next|above|below|beside)\b.*)\?"
+    r"|who (?P<action>(?!is |does )\w+s .*)\?"
+)
 
 
 def mentions(text: str, word: str) -> bool:
@@ -29,6 +35,15 @@ def mentions(text: str, word: str) -> bool:
 def find_nouns(sentence: str) -> list[str]:
     """The words that make a phrase with an article or a possessive alone."""
     return re.findall(rf"\b(?:an?|the|his|her|their|some) ([a-z]{{3,}}){_NOUN_END}", sentence.lower())
+
+
+def restate(question: str, answer: str) -> str | None:
+    """From "Who is wearing a cap?" and "woman": "the woman is wearing a cap". Only if the subject is asked for."""
+    if (match := _ASKS_SUBJECT.fullmatch(question.lower())) is None or " or " in question:
+        return None
+    if match["state"]:
+        return f"the {answer} {be(answer)} {match['state']}"
+    return None if is_plural(answer) else f"the {answer} {match['action']}"
 
 
 def nameable(scene: Scene) -> dict[str, Thing]:
