@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 OLDEST := .venv/oldest
 
-.PHONY: install demo test test-oldest lint
+.PHONY: install demo shapes test test-oldest lint
 
 install: $(INSTALLED)
 
@@ -12,8 +12,11 @@ $(INSTALLED): setup.py constraints.txt
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	touch $@
 
-demo: runs/shapes/model.safetensors
-	$(BIN)/python examples/draw_answers.py runs/shapes runs/shapes-data/test.jsonl runs/demo.png
+demo: $(INSTALLED)
+	$(BIN)/msgen ask examples/photos/coffee.jpg "What is next to the cup?" --draw runs/demo.png
+
+shapes: runs/shapes/model.safetensors
+	$(BIN)/python examples/draw_answers.py runs/shapes runs/shapes-data/test.jsonl runs/shapes.png
 
 runs/shapes-data/test.jsonl: | $(INSTALLED)
 	rm -rf runs/shapes-data

@@ -11,6 +11,7 @@ setup(
     license="Apache-2.0",
     python_requires=">=3.11",
     packages=find_packages(include=["msgen", "msgen.*", "*_msgen"]),
+    package_data={"msgen": ["default/*"]},
     py_modules=["msgen_cli"],
     install_requires=[
         "accelerate>=1.1",

@@ -1,6 +1,7 @@
 """Opening a saved model together with its processor."""
 
 import os
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from .building import PROCESSOR_SETTINGS, check_settings
 from .smolvlm import make_processor
 
 ADAPTER_FILE = "adapter_config.json"
+DEFAULT, DEFAULT_FOLDER = "default", Path(__file__).with_name("default")
 
 # Settings that trained weights do not depend on, or that further training can adapt them to.
 ADJUSTABLE = {
@@ -24,12 +26,12 @@ ADJUSTABLE = {
 def load_checkpoint(
     name: str | os.PathLike[str], dtype: Any = None, revision: str = "main", merge: bool = True, **settings: Any
 ) -> tuple[Any, MSGeNProcessor]:
-    """Load a folder or a Hub id with the installed code. `settings` change the config and the processor alike.
+    """Load "default", a folder or a Hub id with the installed code. `settings` change config and processor alike.
 
     An adapter's folder gives an ordinary model, or with `merge=False` a `PeftModel` that can train on.
     """
     check_settings(settings)
-    name = os.fspath(name)
+    name = _locate(name)
     if not os.path.isdir(name) and (name.count("/") != 1 or name.startswith((".", "/"))):
         raise FileNotFoundError(f"{name} is neither a folder nor a Hub id such as org/name")
     saved, _ = MSGeNConfig.get_config_dict(name, revision=revision)
@@ -40,7 +42,7 @@ def load_checkpoint(
     adjustable = ADJUSTABLE | ({"image_size"} if is_tiled and config.use_fourier_features else set())
     if fixed := [key for key in settings if key not in adjustable and getattr(wanted, key) != getattr(config, key)]:
         raise ValueError(f"the weights of {name} fix {', '.join(fixed)}; a new model is needed to change them")
-    if is_adapter(name):
+    if os.path.isfile(os.path.join(name, ADAPTER_FILE)):
         from .adapters import cast_parameters, load_adapter  # only adapters wait for PEFT
 
         model, processor = load_adapter(name, wanted, merge)
@@ -58,4 +60,9 @@ def load_checkpoint(
 
 
 def is_adapter(name: str) -> bool:
-    return os.path.isfile(os.path.join(name, ADAPTER_FILE))
+    return os.path.isfile(os.path.join(_locate(name), ADAPTER_FILE))
+
+
+def _locate(name: str | os.PathLike[str]) -> str:
+    """Only the bare word names the default, so "./default" and a `Path` are still folders."""
+    return os.fspath(DEFAULT_FOLDER if name == DEFAULT else name)

@@ -12,7 +12,7 @@ from transformers.pipelines import PIPELINE_REGISTRY
 from processing_msgen import MSGeNProcessor, load_photo
 
 from .building import check_pair
-from .checkpoints import load_checkpoint
+from .checkpoints import DEFAULT, load_checkpoint
 
 TASK = "explained-vqa"
 GENERATION_OPTIONS = {*vars(GenerationConfig()), "generation_config", "logits_processor", "stopping_criteria"}
@@ -93,9 +93,13 @@ class ExplainedVQAPipeline(Pipeline):
 
 
 def load(
-    model: str | os.PathLike[str], device: Any = None, dtype: Any = None, revision: str = "main", **kwargs: Any
+    model: str | os.PathLike[str] = DEFAULT,
+    device: Any = None,
+    dtype: Any = None,
+    revision: str = "main",
+    **kwargs: Any,
 ) -> ExplainedVQAPipeline:
-    """The pipeline for a checkpoint folder or a Hub id. It runs the installed code, never the checkpoint's copy."""
+    """The pipeline for the default, a folder or a Hub id. It runs the installed code, never the checkpoint's copy."""
     network, processor = load_checkpoint(model, dtype=dtype, revision=revision)
     return ExplainedVQAPipeline(network, processor=processor, task=TASK, device=device, **kwargs)
 
