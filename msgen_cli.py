@@ -22,6 +22,7 @@ def _parser() -> argparse.ArgumentParser:
 
     answering = argparse.ArgumentParser(add_help=False)
     answering.add_argument("--model", default="default", help="a folder or a Hub id, in place of the default model")
+    answering.add_argument("--base", help="for an adapter: where its base is, if not where it was in training")
     answering.add_argument("--device", help="such as cpu or cuda:1 (default: an accelerator if there is one)")
     answering.add_argument("--direct", action="store_true", help="answer without explaining")
     answering.add_argument("--seed", type=int, help="for sampling")

@@ -17,6 +17,7 @@ setup(
         "accelerate>=1.1",
         "datasets>=4",
         "evaluate",
+        "filelock",
         "huggingface_hub",
         "numpy",
         "peft",

@@ -2,8 +2,8 @@
 
 from transformers import AutoConfig
 
-from .configuration_msgen import MSGeNConfig
+from .configuration_msgen import TRAINING_SETTINGS, MSGeNConfig
 
 AutoConfig.register(MSGeNConfig.model_type, MSGeNConfig, exist_ok=True)
 
-__all__ = ["MSGeNConfig"]
+__all__ = ["TRAINING_SETTINGS", "MSGeNConfig"]

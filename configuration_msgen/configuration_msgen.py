@@ -1,9 +1,10 @@
 """MSGeNConfig: the network's sizes, the paper's variants and the training recipe."""
 
+import math
 from typing import Any
 
 from huggingface_hub.dataclasses import strict
-from transformers import Idefics3Config, PreTrainedConfig, ResNetConfig
+from transformers import Florence2VisionConfig, Idefics3Config, PreTrainedConfig, ResNetConfig
 
 # What the default recipe adds to the paper: (on the paper's trunk, on the vision-language trunk, in the paper).
 ADDITIONS: dict[str, tuple[Any, Any, Any]] = {
@@ -14,6 +15,12 @@ ADDITIONS: dict[str, tuple[Any, Any, Any]] = {
     "use_box_proposals": (False, True, False),
     "residual_heads": (True, True, False),
     "coordinate_smoothing": (0.3, 0.0, 0.0),
+}
+
+# An adapter fits its base whatever these are.
+TRAINING_SETTINGS = {
+    *("freeze_batch_norm", "dropout", "attention_dropout", "gumbel_temperature", "label_smoothing", "use_cache"),
+    *("word_loss_weight", "coordinate_loss_weight", "attention_loss_weight", "coordinate_smoothing"),
 }
 
 MAX_TILES_PER_SIDE = 6  # SmolVLM has tokens for no more rows and columns
@@ -35,9 +42,10 @@ class MSGeNConfig(PreTrainedConfig):
     Args:
         vision_config: The ResNet. The fusion layers read the last of its `out_features`; if it names earlier stages
             too, the Pointer gets a finer grid that sums them all. Defaults to three stages of ResNet-50.
+            Or Florence-2's vision tower.
         vlm_config: SmolVLM's config. It selects the vision-language trunk, which has no ResNet or fusion layers and
             takes `d_model` and the decoder's sizes from it.
-        donor, donor_fingerprint: The SmolVLM that the model was built from, which an adapter needs in order to load.
+        donors: The Hub ids of the models that this one was built from, for its card.
         neck_dim: The width of V′ on the vision-language trunk.
         image_size: The side of the square input, in pixels. On the vision-language trunk, a whole number of tiles.
         freeze_batch_norm: Keep the ResNet's batch statistics fixed. Turn it off to train a ResNet from scratch.
@@ -72,8 +80,7 @@ class MSGeNConfig(PreTrainedConfig):
 
     vision_config: Any = None
     vlm_config: Any = None
-    donor: str | None = None
-    donor_fingerprint: str | None = None
+    donors: list[str] | None = None
     neck_dim: int = 192
     image_size: int = 384
     freeze_batch_norm: bool = True
@@ -136,7 +143,8 @@ class MSGeNConfig(PreTrainedConfig):
         elif self.vision_config is None:
             self.vision_config = {"depths": [3, 4, 6], "hidden_sizes": [256, 512, 1024]}
         if isinstance(self.vision_config, dict):
-            self.vision_config = ResNetConfig(**self.vision_config)
+            is_florence = self.vision_config.get("model_type") == Florence2VisionConfig.model_type
+            self.vision_config = (Florence2VisionConfig if is_florence else ResNetConfig)(**self.vision_config)
         if self.template_token_ids is None:
             self.template_token_ids = {name: list(ids) for name, ids in BART_TEMPLATE.items()}
         if self.special_token_ids is None:  # <s>, <pad>, </s>, <unk> and <mask>
@@ -159,8 +167,19 @@ class MSGeNConfig(PreTrainedConfig):
         return self.coordinate_token_id - 1
 
     @property
+    def is_florence(self) -> bool:
+        return isinstance(self.vision_config, Florence2VisionConfig)
+
+    @property
+    def max_prompt_length(self) -> int:
+        """Florence-2's image tokens take positions too."""
+        return self.max_position_embeddings - (self.grid_size**2 + 1 if self.is_florence else 0)
+
+    @property
     def patch_sizes(self) -> list[int]:
-        """The stride of each ResNet stage that is used, finest first."""
+        """The stride of each stage of the backbone that is used, finest first."""
+        if self.is_florence:
+            return [math.prod(self.vision_config.patch_stride)]
         first = 8 if self.vision_config.downsample_in_first_stage else 4
         return [first * 2 ** (stage - 1) for stage in self.vision_config.out_indices]
 
@@ -205,8 +224,10 @@ class MSGeNConfig(PreTrainedConfig):
             return
         if self.d_model % self.encoder_attention_heads or self.d_model % self.decoder_attention_heads:
             raise ValueError(f"d_model ({self.d_model}) must be a multiple of the numbers of attention heads")
-        stages = list(self.vision_config.out_indices)
-        if stages[0] < 1 or stages[-1] != len(self.vision_config.depths):
+        if self.is_florence:
+            if self.max_prompt_length <= 0 or self.grid_size > self.vision_config.max_position_embeddings:
+                raise ValueError(f"image_size ({self.image_size}) gives more patches than Florence-2 has positions")
+        elif (stages := list(self.vision_config.out_indices))[0] < 1 or stages[-1] != len(self.vision_config.depths):
             raise ValueError(f"vision_config must output stages only, its last among them, not {stages}")
         if self.image_size % self.patch_sizes[-1]:
             raise ValueError(f"image_size ({self.image_size}) must be a multiple of {self.patch_sizes[-1]}")

@@ -10,6 +10,7 @@ from transformers.utils.output_capturing import capture_outputs
 
 from .configuration_msgen import MSGeNConfig
 from .coordinates_msgen import MSGeNAddedEmbedding
+from .florence_msgen import MSGeNFlorenceVision
 from .layers_msgen import MSGeNAttention, MSGeNLayer, MSGeNPositions, padding_bias
 from .pretrained_msgen import MSGeNPreTrainedModel
 from .proposals_msgen import asked_patches
@@ -82,12 +83,13 @@ class MSGeNEncoder(MSGeNBaseEncoder):
     _can_record_outputs = {"hidden_states": MSGeNFusionLayer, "attentions": MSGeNAttention}
 
     def __init__(self, config: MSGeNConfig) -> None:
-        super().__init__(config, MSGeNVision(config))
+        super().__init__(config, MSGeNFlorenceVision(config) if config.is_florence else MSGeNVision(config))
         self.embed_positions = MSGeNPositions(config.max_position_embeddings, config.d_model)
         self.layernorm_embedding = nn.LayerNorm(config.d_model)
         self.dropout = nn.Dropout(config.dropout)
+        grid_size = config.image_size // config.patch_sizes[-1]
         self.layers = nn.ModuleList(
-            MSGeNFusionLayer(config, index, self.vision.positions.grid_size) for index in range(config.encoder_layers)
+            MSGeNFusionLayer(config, index, grid_size) for index in range(config.encoder_layers)
         )
         self.post_init()
 
@@ -100,7 +102,11 @@ class MSGeNEncoder(MSGeNBaseEncoder):
         **kwargs: Any,
     ) -> MSGeNEncoderOutput:
         image, patch_features = self.vision(self.check_inputs(input_ids, pixel_values))
-        text = self.embed(input_ids) + self.embed_positions(input_ids.shape[1])
+        start = 0
+        if self.config.is_florence:  # its pooled token moves behind the patches, where the relative bias ends
+            start = image.shape[1]
+            image = (image + self.embed_positions(start)).roll(-1, 1)
+        text = self.embed(input_ids) + self.embed_positions(input_ids.shape[1], start)
         states = self.dropout(self.layernorm_embedding(torch.cat([image, text], dim=1)))
 
         output = self.output(input_ids, attention_mask, states, patch_features)

@@ -83,6 +83,6 @@ class MSGeNPositions(nn.Embedding):
     """Learned absolute positions of text."""
 
     def forward(self, length: int, start: int | torch.Tensor = 0) -> torch.Tensor:  # type: ignore[override]
-        if length > self.num_embeddings:
-            raise ValueError(f"the text has {length} tokens, but the model reads at most {self.num_embeddings}")
+        if length > (room := self.num_embeddings - (start if isinstance(start, int) else 0)):
+            raise ValueError(f"the text has {length} tokens, but the model reads at most {room}")
         return super().forward(torch.arange(length, device=self.weight.device) + start)

@@ -1,6 +1,7 @@
 """MSGeNForExplainedVQA: the five parts of the paper's figure 3, wired together."""
 
 import os
+import tempfile
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,14 +17,17 @@ from .coordinates_msgen import MSGeNCoordinateHead, smooth_bins
 from .encoder_msgen import MSGeNEncoder, MSGeNEncoderOutput
 from .generation_msgen import DEFAULT_MAX_LENGTH, MSGeNLogitsProcessor, generation_setting
 from .heads_msgen import MSGeNPointer, MSGeNSelector, MSGeNSpeaker, Pointing
+from .hub_msgen import publish
 from .loss_msgen import IGNORE_INDEX, msgen_loss
 from .pretrained_msgen import MSGeNPreTrainedModel
 from .proposals_msgen import BoxRequests, MSGeNBoxProposer, Proposals, find_requests
 from .reasoner_msgen import MSGeNMemory, MSGeNReasoner
+from .stamp_msgen import MSGeNStampHolder, refuse_other_base
 from .vlm_encoder_msgen import MSGeNVLMEncoder
 from .vlm_reasoner_msgen import MSGeNVLMReasoner
 
 AUTO_CLASSES = ("AutoModel", "AutoModelForSeq2SeqLM", "AutoModelForImageTextToText")
+LAYERS = {True: ("MSGeNFusionLayer", "MSGeNReasonerLayer"), False: ("LlamaDecoderLayer",)}  # by `is_paper_trunk`
 # Transformers renamed the cache between 5.17 and 5.27.
 CACHE_FIELD = "cache" if "cache" in Seq2SeqLMOutput.__dataclass_fields__ else "past_key_values"
 
@@ -61,8 +65,13 @@ class MSGeNForExplainedVQA(MSGeNPreTrainedModel, GenerationMixin):
         self.lm_head = nn.Linear(config.d_model, config.marker_token_id, bias=is_paper_trunk)
         self.marker_head = nn.Linear(config.d_model, 1)
         self.coordinate_head = MSGeNCoordinateHead(config)
+        self.stamp: Any = MSGeNStampHolder()
+        self.register_load_state_dict_pre_hook(refuse_other_base)
         self.generation_config.max_length = DEFAULT_MAX_LENGTH  # or Seq2SeqTrainer writes 20 into it
         self.post_init()
+        # FSDP gathers each of these when it is called, so every process must call it equally often, and use none of its
+        # weights otherwise. The vision tower's layers, which run once for each distinct photo, would not do.
+        self._no_split_modules = [type(self.encoder.vision).__name__, *LAYERS[is_paper_trunk]]
 
     @can_return_tuple
     def forward(
@@ -285,7 +294,15 @@ class MSGeNForExplainedVQA(MSGeNPreTrainedModel, GenerationMixin):
         # Saving records only the one class named in register_for_auto_class().
         reference = f"{type(self).__module__.rpartition('.')[2]}.{type(self).__name__}"
         self.config.auto_map = {**getattr(self.config, "auto_map", {}), **dict.fromkeys(AUTO_CLASSES, reference)}
+        if kwargs.get("push_to_hub"):
+            kwargs["private"] = kwargs.get("private") is not False
         super().save_pretrained(save_directory, *args, **kwargs)
+
+    def push_to_hub(self, repo_id: str, *, max_shard_size: int | str = "50GB", **kwargs: Any) -> Any:  # type: ignore[override]
+        """As for any model, but with a card of its own, and a new repository is private unless `private=False`."""
+        with tempfile.TemporaryDirectory() as folder:
+            self.save_pretrained(folder, max_shard_size=max_shard_size)
+            return publish(folder, repo_id, self.config, **kwargs)
 
 
 MSGeNForExplainedVQA.register_for_auto_class("AutoModel")

@@ -20,7 +20,6 @@ class MSGeNPreTrainedModel(PreTrainedModel):
     input_modalities = ["image", "text"]
     supports_gradient_checkpointing = True
     _supports_sdpa = True
-    _no_split_modules = ["MSGeNFusionLayer", "MSGeNReasonerLayer", "MSGeNVision", "MSGeNNeck"]
 
     @torch.no_grad()
     def _init_weights(self, module: nn.Module) -> None:

@@ -54,9 +54,9 @@ class MSGeNTiledVision(nn.Module):
         # One photo at a time is no slower, and bounds the memory that a batch takes.
         return torch.stack([self.backbone(photo.to(self.backbone.dtype)).last_hidden_state for photo in tiles])
 
-    def forward(self, features: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None]:
+    def forward(self, images: torch.Tensor, is_extracted: bool) -> tuple[torch.Tensor, torch.Tensor | None]:
         """The tokens that the language model reads, (photos, tiles, tokens, d), and V′."""
-        features = features.to(self.backbone.dtype)
+        features = (images if is_extracted else self.extract(images)).to(self.backbone.dtype)
         tokens = self.connector(features.flatten(0, 1)).unflatten(0, features.shape[:2])
         return tokens, None if self.neck is None else self.neck(features)
 
@@ -82,7 +82,7 @@ class MSGeNVLMEncoder(MSGeNBaseEncoder):
         # Consecutive questions on one photo encode it once.
         is_new = torch.tensor([True, *(not a.equal(b) for a, b in zip(images[1:], images[:-1], strict=True))])
         photos, images = (is_new.cumsum(0) - 1).to(images.device), images[is_new]
-        tokens, patches = self.vision(self.vision.extract(images) if vision_features is None else images)
+        tokens, patches = self.vision(images, vision_features is not None)
         tokens = tokens[photos]
 
         is_image = input_ids == self.config.vlm_config.image_token_id

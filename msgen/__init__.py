@@ -3,9 +3,25 @@
 Importing this registers the Auto classes and the `explained-vqa` pipeline.
 """
 
+from .adapters import add_adapter, lora_config, push_adapter
 from .building import from_scratch, train_tokenizer, warm_start
+from .checkpoints import load_checkpoint
 from .drawing import draw
+from .florence import from_florence
 from .pipeline import ExplainedVQAPipeline, load
 from .smolvlm import from_smolvlm
 
-__all__ = ["ExplainedVQAPipeline", "draw", "from_scratch", "from_smolvlm", "load", "train_tokenizer", "warm_start"]
+__all__ = [
+    "ExplainedVQAPipeline",
+    "add_adapter",
+    "draw",
+    "from_florence",
+    "from_scratch",
+    "from_smolvlm",
+    "load",
+    "load_checkpoint",
+    "lora_config",
+    "push_adapter",
+    "train_tokenizer",
+    "warm_start",
+]

@@ -1,5 +1,6 @@
 """New models on the paper's trunk: warm-started from BART and a ResNet, or from scratch."""
 
+import os
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -62,10 +63,9 @@ def warm_start(
         resnet_stages: The stages whose features are used; later ones are dropped. Stage 3 has 16 px patches.
         settings: `MSGeNConfig` arguments.
     """
-    bart_config, resnet_config = donor_config(text_model, "bart"), donor_config(vision_model, "resnet")
-    depth = max(resnet_stages)
-    fixed = {name: getattr(bart_config, name) for name in BART_SIZES}
-    fixed["vision_config"] = ResNetConfig(
+    donor_config(text_model, "bart")
+    resnet_config, depth = donor_config(vision_model, "resnet"), max(resnet_stages)
+    vision_config = ResNetConfig(
         **{
             **{name: getattr(resnet_config, name) for name in ResNetConfig.__annotations__ if name != "layer_types"},
             "depths": list(resnet_config.depths[:depth]),
@@ -73,17 +73,36 @@ def warm_start(
             "out_indices": sorted(resnet_stages),
         }
     )
-    refuse_clashes(settings, fixed, "the donors")
-    if bart_config.scale_embedding:
-        raise ValueError(f"{text_model} scales its embeddings, which MSGeN does not")
-    settings = {"freeze_batch_norm": True, **settings, **fixed, "tie_word_embeddings": bart_config.tie_word_embeddings}
-    model, processor = from_scratch(AutoTokenizer.from_pretrained(text_model), **settings)
-
+    fixed = {"vision_config": vision_config, "donors": hub_ids(text_model, vision_model)}
+    bart = BartForConditionalGeneration.from_pretrained(text_model)
+    model, processor = on_bart(bart.model, bart.lm_head, AutoTokenizer.from_pretrained(text_model), settings, fixed)
     with torch.no_grad():
-        _copy_bart(BartForConditionalGeneration.from_pretrained(text_model), model)
-        weights = ResNetForImageClassification.from_pretrained(vision_model).resnet.state_dict()
-        backbone = model.encoder.vision.backbone
-        backbone.load_state_dict({name: weights[name] for name in backbone.state_dict()})
+        model.lm_head.bias.copy_(bart.final_logits_bias[0, : model.config.marker_token_id])
+    weights = ResNetForImageClassification.from_pretrained(vision_model).resnet.state_dict()
+    backbone = model.encoder.vision.backbone
+    backbone.load_state_dict({name: weights[name] for name in backbone.state_dict()})
+    return model, processor
+
+
+@torch.no_grad()
+def on_bart(
+    bart: Any, lm_head: Any, tokenizer: PreTrainedTokenizerBase, settings: dict[str, Any], fixed: dict[str, Any]
+) -> tuple[Any, MSGeNProcessor]:
+    """A model with the layers and word tables of a `BartModel`. Its vision module is still random."""
+    fixed = {**fixed, **{name: getattr(bart.config, name) for name in BART_SIZES}}
+    refuse_clashes(settings, fixed, "the donors")
+    if bart.config.scale_embedding:
+        raise ValueError("the donor scales its embeddings, which MSGeN does not")
+    words = bart.encoder.embed_tokens.weight
+    settings = {"freeze_batch_norm": True, **settings, **fixed, "tie_word_embeddings": words.equal(lm_head.weight)}
+    model: Any
+    model, processor = from_scratch(tokenizer, **settings)
+    for ours, theirs in ((model.encoder, bart.encoder), (model.decoder, bart.decoder)):
+        ours.layers.load_state_dict({**ours.layers.state_dict(), **theirs.layers.state_dict()})
+        ours.layernorm_embedding.load_state_dict(theirs.layernorm_embedding.state_dict())
+        ours.embed_positions.weight.copy_(theirs.embed_positions.weight[theirs.embed_positions.offset :])
+    model.encoder.embed_tokens.weight.copy_(words[: model.config.marker_token_id])
+    model.lm_head.weight.copy_(lm_head.weight[: model.config.marker_token_id])
     start_heads_as_identity(model)
     return model, processor
 
@@ -129,15 +148,14 @@ def donor_config(name: str, *model_types: str) -> PreTrainedConfig:
     return config
 
 
-def _copy_bart(bart: BartForConditionalGeneration, model: Any) -> None:
-    num_words = model.config.marker_token_id
-    for ours, theirs in ((model.encoder, bart.model.encoder), (model.decoder, bart.model.decoder)):
-        ours.layers.load_state_dict({**ours.layers.state_dict(), **theirs.layers.state_dict()})
-        ours.layernorm_embedding.load_state_dict(theirs.layernorm_embedding.state_dict())
-        ours.embed_positions.weight.copy_(theirs.embed_positions.weight[theirs.embed_positions.offset :])
-    model.encoder.embed_tokens.weight.copy_(bart.model.encoder.embed_tokens.weight[:num_words])
-    model.lm_head.weight.copy_(bart.lm_head.weight[:num_words])
-    model.lm_head.bias.copy_(bart.final_logits_bias[0, :num_words])
+def lasting_name(name: str | os.PathLike[str]) -> str:
+    """A Hub id as it is, and a folder by a path that holds in any working directory."""
+    return os.path.abspath(name) if os.path.isdir(name) else os.fspath(name)
+
+
+def hub_ids(*names: str | os.PathLike[str] | None) -> list[str]:
+    """Those of the names that are not folders, and so may be published."""
+    return [os.fspath(name) for name in names if name and not os.path.isabs(lasting_name(name))]
 
 
 def _make_identity(head: MSGeNFeedForward) -> None:

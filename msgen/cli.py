@@ -40,7 +40,7 @@ def _load(args: argparse.Namespace) -> tuple[ExplainedVQAPipeline, dict[str, Any
         torch.empty(0, device=args.device)
     except (RuntimeError, AssertionError) as error:
         raise ValueError(f"cannot use --device {args.device}: {error}") from error
-    vqa = load(args.model, device=args.device)
+    vqa = load(args.model, device=args.device, base=args.base)
     if args.seed is not None:
         transformers.set_seed(args.seed)
     options = {name: getattr(args, name) for name in GENERATION_FLAGS if getattr(args, name) is not None}

@@ -1,6 +1,7 @@
 """The `explained-vqa` pipeline. Importing this registers the task with `transformers.pipeline`."""
 
 import os
+import tempfile
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch
 from transformers import AutoModel, GenerationConfig, Pipeline
 from transformers.pipelines import PIPELINE_REGISTRY
 
+from modeling_msgen.hub_msgen import publish
 from processing_msgen import MSGeNProcessor, load_photo
 
 from .building import check_pair
@@ -38,6 +40,13 @@ class ExplainedVQAPipeline(Pipeline):
         """Save an ordinary checkpoint. The inherited method would leave the processor out."""
         self.model.save_pretrained(save_directory, **kwargs)
         self.processor.save_pretrained(save_directory)
+
+    def push_to_hub(self, repo_id: str, **kwargs: Any) -> Any:  # type: ignore[override]
+        """Upload that checkpoint, with the options of the model's `push_to_hub`."""
+        model: Any = self.model
+        with tempfile.TemporaryDirectory() as folder:
+            self.save_pretrained(folder)
+            return publish(folder, repo_id, model.config, **kwargs)
 
     def __call__(self, image: Any = None, question: Any = None, **kwargs: Any) -> Any:  # type: ignore[override]
         """
@@ -97,10 +106,14 @@ def load(
     device: Any = None,
     dtype: Any = None,
     revision: str = "main",
+    base: str | os.PathLike[str] | None = None,
     **kwargs: Any,
 ) -> ExplainedVQAPipeline:
-    """The pipeline for the default, a folder or a Hub id. It runs the installed code, never the checkpoint's copy."""
-    network, processor = load_checkpoint(model, dtype=dtype, revision=revision)
+    """The pipeline for the default, a folder or a Hub id. It runs the installed code, never the checkpoint's copy.
+
+    An adapter is merged. `base` says where its base or donor is, if not where it was in training.
+    """
+    network, processor = load_checkpoint(model, dtype=dtype, revision=revision, base=base)
     return ExplainedVQAPipeline(network, processor=processor, task=TASK, device=device, **kwargs)
 
 

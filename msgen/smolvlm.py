@@ -1,9 +1,8 @@
 """New models on the vision-language trunk, built from a SmolVLM checkpoint."""
 
-import hashlib
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -17,7 +16,15 @@ from transformers.image_utils import IMAGENET_STANDARD_MEAN, IMAGENET_STANDARD_S
 from modeling_msgen import MSGeNConfig, MSGeNForExplainedVQA
 from processing_msgen import MSGeNImageProcessor, MSGeNProcessor
 
-from .building import PROCESSOR_SETTINGS, check_settings, donor_config, refuse_clashes, start_heads_as_identity
+from .building import (
+    PROCESSOR_SETTINGS,
+    check_settings,
+    donor_config,
+    hub_ids,
+    lasting_name,
+    refuse_clashes,
+    start_heads_as_identity,
+)
 
 VLM_DONOR = "HuggingFaceTB/SmolVLM-500M-Instruct"
 # Idefics3 and SmolVLM2 are one network under two names.
@@ -55,8 +62,7 @@ def from_smolvlm(
     ids = {"image_token_id": donor.image_token_id, "pad_token_id": tokenizer.pad_token_id}
     fixed = {
         "vlm_config": Idefics3Config(**parts, **ids, scale_factor=donor.scale_factor),  # type: ignore[arg-type]
-        "donor": os.path.abspath(name) if os.path.isdir(name) else os.fspath(name),
-        "donor_fingerprint": fingerprint(weights),
+        "donors": hub_ids(name),
         "tie_word_embeddings": False,
     }
     defaults = {} if settings.get("recipe") == "paper" else TRUNK_DEFAULTS
@@ -68,7 +74,7 @@ def from_smolvlm(
     refuse_clashes(
         settings, {**fixed, "vision_config": None, **{key: getattr(draft, key) for key in sizes}}, "the donor"
     )
-    model = make_model(MSGeNConfig(**{**settings, **fixed}), weights)
+    model = make_model(MSGeNConfig(**{**settings, **fixed}), weights, name)
     start_heads_as_identity(model)
     return model, processor
 
@@ -98,15 +104,6 @@ def open_donor(name: str | os.PathLike[str]) -> tuple[Any, PreTrainedTokenizerBa
     return config, tokenizer, weights
 
 
-def fingerprint(weights: Mapping[str, torch.Tensor]) -> str:
-    """A digest of a sample of every tensor. A commit id would not do: mirrors and local copies have other ids."""
-    digest = hashlib.sha256()
-    for _, value in sorted(weights.items()):
-        sample = value.detach().flatten()[:: max(1, value.numel() // 257)]
-        digest.update(sample.bfloat16().float().cpu().numpy().tobytes())
-    return digest.hexdigest()[:16]
-
-
 def make_processor(config: MSGeNConfig, tokenizer: PreTrainedTokenizerBase) -> MSGeNProcessor:
     image_processor = MSGeNImageProcessor(
         size={"height": config.image_size, "width": config.image_size},
@@ -123,7 +120,9 @@ def make_processor(config: MSGeNConfig, tokenizer: PreTrainedTokenizerBase) -> M
     )
 
 
-def make_model(config: MSGeNConfig, weights: dict[str, torch.Tensor]) -> MSGeNForExplainedVQA:
+def make_model(
+    config: MSGeNConfig, weights: dict[str, torch.Tensor], donor: str | os.PathLike[str]
+) -> MSGeNForExplainedVQA:
     """The donor's weights in fp32, and new ones for the rest."""
     with _errors_only():  # or every new weight is reported as missing
         loaded: Any = MSGeNForExplainedVQA.from_pretrained(
@@ -131,8 +130,9 @@ def make_model(config: MSGeNConfig, weights: dict[str, torch.Tensor]) -> MSGeNFo
         )
     model, report = loaded
     if report["unexpected_keys"]:
-        raise ValueError(f"{config.donor} has weights that SmolVLM has not: {sorted(report['unexpected_keys'])[:3]}")
+        raise ValueError(f"{donor} has weights that SmolVLM has not: {sorted(report['unexpected_keys'])[:3]}")
     model.name_or_path = ""  # PEFT would take a name for that of a saved MSGeN, and compare vocabularies with it
+    model.stamp.content.donor = lasting_name(donor)
     return model
 
 

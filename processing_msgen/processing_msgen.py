@@ -174,6 +174,15 @@ class MSGeNProcessor(ProcessorMixin):
             results.append(result)
         return results
 
+    def push_to_hub(self, repo_id: str, *, private: bool | None = None, **kwargs: Any) -> str:
+        """As for any processor, but a new repository is private unless `private=False`."""
+        return super().push_to_hub(repo_id, private=private is not False, **kwargs)
+
+    def save_pretrained(self, save_directory: Any, push_to_hub: bool = False, **kwargs: Any) -> Any:
+        if push_to_hub:
+            kwargs["private"] = kwargs.get("private") is not False
+        return super().save_pretrained(save_directory, push_to_hub, **kwargs)
+
     def _add_scores(self, result: dict[str, Any], output: Output, ids: list[int], logits: torch.Tensor) -> None:
         probabilities = logits.float().softmax(-1)
         positions = list(output.answer_positions)

@@ -11,6 +11,7 @@ from .notation_msgen import Piece, Region, parse_notation
 from .prompts_msgen import Frame
 
 MARKER_TOKEN = "<label>"
+MAX_KNOWN = 20_000
 # beta: `Because Y. Answer: A`. alpha: `Answer: A. Because Y`. The direct task: `Answer: A`.
 PHRASES = {
     "explanation_opening": "Because",
@@ -44,6 +45,7 @@ class Template:
         self.marker_id = len(tokenizer) - num_bins - 1
         self.coordinate_id = self.marker_id + 1
         self.eos_id: int = tokenizer.eos_token_id
+        self._known: dict[str, list[int]] = {}
         self.phrases = {
             name: self._encode_words(frame.before_output * name.endswith("opening") + text)
             for name, text in PHRASES.items()
@@ -119,7 +121,12 @@ class Template:
             raise ValueError(f"{text!r} contains the template's separator {separator!r}")
 
     def _encode_words(self, text: str) -> list[int]:
-        return self.tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True) if text else []
+        # Labels, answers and the words between boxes recur, and the tokenizer takes long for so little.
+        if (ids := self._known.get(text)) is None:
+            if len(self._known) >= MAX_KNOWN:
+                self._known.clear()
+            ids = self._known[text] = self.tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True)
+        return list(ids)
 
     def _decode_words(self, ids: list[int]) -> str:
         return str(self.tokenizer.decode(ids, clean_up_tokenization_spaces=False))

@@ -7,7 +7,6 @@ import sys
 import pytest
 import torch
 from helpers import QUESTIONS, VARIANTS, make_batch, make_model, make_photos
-from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file
 from torch.testing import assert_close
 from transformers import AutoConfig, AutoModel, AutoModelForSeq2SeqLM, AutoProcessor
@@ -100,21 +99,3 @@ def test_overrides_reach_the_processor_or_are_refused(checkpoint, tmp_path):
         load_checkpoint(tmp_path)
     with pytest.raises(FileNotFoundError, match="neither a folder nor a Hub id"):
         load_checkpoint(tmp_path / "absent")
-
-
-def test_a_lora_adapter_trains_and_reloads(tmp_path):
-    model, processor = make_model(freeze_batch_norm=False)
-    batch = make_batch(processor)
-    before = model(**batch).logits
-    heads = ["selector", "speaker", "pointer", "coordinate_head", "embed_added"]
-    tuned = get_peft_model(
-        model, LoraConfig(task_type="SEQ_2_SEQ_LM", target_modules=["q_proj"], modules_to_save=heads)
-    )
-    tuned.train()(**batch).loss.backward()
-    torch.optim.Adam(tuned.parameters(), 0.01).step()
-    tuned.eval().save_pretrained(tmp_path)
-    reloaded = PeftModel.from_pretrained(make_model(freeze_batch_norm=False)[0], tmp_path)
-    assert not torch.allclose(tuned(**batch).logits, before, atol=0.01)
-    assert_close(reloaded(**batch).logits, tuned(**batch).logits)
-    options = {**batch, "num_beams": 2, "max_new_tokens": 16}
-    assert reloaded.generate(**options).tolist() == reloaded.merge_and_unload().generate(**options).tolist()

@@ -15,7 +15,8 @@ import msgen
 from msgen.checkpoints import load_checkpoint
 from msgen.metrics import box_iou
 from msgen.training.batching import MSGeNCollator, PhotoGroups
-from msgen.training.data import count_small_boxes, load_record_files
+from msgen.training.checks import check_records
+from msgen.training.data import load_record_files
 from msgen.training.vision_cache import VisionCache
 from msgen_cli import main
 from processing_msgen import find_regions
@@ -73,6 +74,7 @@ def test_a_resumed_adapter_ends_as_an_unbroken_one(recipe, tmp_path):
     assert main(command) == 0
     shutil.copytree(tmp_path / "run/checkpoint-2", tmp_path / "late/checkpoint-2")
     shutil.copytree(tmp_path / "run/pointer/checkpoint-2", tmp_path / "early/pointer/checkpoint-2")
+    shutil.copy(tmp_path / "run/run.json", tmp_path / "early")
     expected = load_file(tmp_path / "run/adapter_model.safetensors")
     for name in ("late", "early"):
         assert main([*command, "--output_dir", str(tmp_path / name)]) == 1
@@ -95,10 +97,9 @@ def test_an_adapter_from_a_bf16_run_refuses_another_donor(recipe, tmp_path):
     assert (
         main(["train", recipe, "--bf16", "--max_steps", "1", "--validation_file", str(tmp_path / "records.jsonl")]) == 0
     )
-    path = tmp_path / "run/config.json"
-    path.write_text(json.dumps({**json.loads(path.read_text()), "donor": make_donor(seed=1)}))
+    msgen.load(tmp_path / "run", base=shutil.copytree(make_donor(), tmp_path / "moved"))
     with pytest.raises(ValueError, match="does not hold the weights that the adapter"):
-        msgen.load(tmp_path / "run")
+        msgen.load(tmp_path / "run", base=make_donor(seed=1))
 
 
 @pytest.mark.parametrize(
@@ -140,4 +141,6 @@ def test_groups_hold_every_record_once_and_one_photo_each(tmp_path):
 
 def test_small_boxes_are_counted_in_patches(tmp_path):
     records = load_record_files([str(write_examples(tmp_path))])  # the spoon is a sixth of its photo wide
-    assert [count_small_boxes(records, grid) for grid in (2, 5, 7)] == [(2, 3), (1, 3), (0, 3)]
+    pairs = [make_model(image_size=8 * grid) for grid in (2, 5, 7)]
+    counts = [check_records(records, "train", processor, model.config) for model, processor in pairs]
+    assert counts == [(2, 3), (1, 3), (0, 3)]

@@ -1,5 +1,6 @@
 """The training script's flags. A YAML recipe gives defaults, and the command line overrides them."""
 
+import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -9,6 +10,7 @@ from typing import Any
 import yaml
 from transformers import HfArgumentParser, Seq2SeqTrainingArguments
 
+from ..adapters import LORA_LEARNING_RATE, LORA_RANK
 from ..building import TEXT_DONOR, VISION_DONOR
 
 
@@ -25,18 +27,22 @@ def flag(help: str, **default: Any) -> Any:
 
 @dataclass
 class ModelArguments:
-    model_name_or_path: str | None = flag(default=None, help="An MSGeN checkpoint to go on from.")
+    model_name_or_path: str | None = flag(
+        default=None, help="An MSGeN checkpoint or adapter to go on from, or `default`."
+    )
+    base: str | None = flag(default=None, help="Where that adapter's base is, if not where it was in training.")
     text_model_name_or_path: str = flag(default=TEXT_DONOR, help="Otherwise, the BART to warm-start from.")
     vision_model_name_or_path: str = flag(default=VISION_DONOR, help="The ResNet to warm-start from.")
     resnet_stages: list[int] = flag(default_factory=lambda: [3], help="The stages of that ResNet to use.")
     vlm_name_or_path: str | None = flag(default=None, help="Or a SmolVLM, for the vision-language trunk.")
+    florence_name_or_path: str | None = flag(default=None, help="Or a Florence-2, for the paper's trunk.")
     from_scratch: bool = flag(default=False, help="Random weights, and a vocabulary learned from the training data.")
     config_overrides: list[str] = flag(
         default_factory=list, help="MSGeNConfig settings, as in: order=alpha recipe=paper image_size=224"
     )
     freeze_vision: bool = flag(default=False, help="Do not train the ResNet or the vision tower.")
-    use_peft: bool = flag(default=False, help="Train LoRA and the new parts of the vision-language trunk only.")
-    lora_r: int = flag(default=16, help="The rank of LoRA.")
+    use_peft: bool = flag(default=False, help="Train only LoRA, the heads and the coordinate rows.")
+    lora_r: int = flag(default=LORA_RANK, help="The rank of LoRA.")
 
 
 @dataclass
@@ -58,6 +64,9 @@ class DataArguments:
         default=None,
         help="The share of explained records that also train the direct task. Default: 0.1, or 0 with recipe=paper.",
     )
+    max_self_explained: int = flag(
+        default=20_000, help="--model_name_or_path first explains up to this many records that have only an answer."
+    )
 
 
 @dataclass
@@ -69,6 +78,10 @@ class MSGeNTrainingArguments(Seq2SeqTrainingArguments):
     pointer_learning_rate: float = flag(default=2e-3, help="The learning rate of those epochs.")
     do_train: bool | None = flag(default=None, help="False only evaluates. Default: train if there is training data.")  # type: ignore[assignment]
     predict_with_generate: bool = flag(default=True, help="Evaluate answers and boxes by generating.")
+
+    @property
+    def uses_fsdp(self) -> bool:
+        return bool(self.fsdp) or os.environ.get("ACCELERATE_USE_FSDP") == "true"
 
 
 def parse_arguments(
@@ -87,8 +100,12 @@ def parse_arguments(
         if isinstance(recipe.get(name), str):
             recipe[name] = [recipe[name]]
     recipe |= {name: "no" for name, value in recipe.items() if name.endswith("_strategy") and value is False}  # in YAML
-    parser.set_defaults(**recipe)
+    parser.set_defaults(**{"learning_rate": None, "dataloader_num_workers": -1, **recipe})
     model_args, data_args, training_args = parser.parse_args_into_dataclasses(list(argv), look_for_args_file=False)
+    if training_args.learning_rate is None:
+        training_args.learning_rate = LORA_LEARNING_RATE if model_args.use_peft else classes[-1].learning_rate
+    if training_args.dataloader_num_workers == -1:  # on a CPU they would take cores from the model
+        training_args.dataloader_num_workers = 0 if training_args.device.type == "cpu" else min(4, os.cpu_count() or 1)
     for override in model_args.config_overrides:
         name, equals, value = override.partition("=")
         if not equals:

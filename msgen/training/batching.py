@@ -3,7 +3,7 @@
 import functools
 import random
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +11,7 @@ import torch
 from datasets import Dataset
 from transformers import BatchFeature
 
-from processing_msgen import MSGeNProcessor, photo_size
+from processing_msgen import MSGeNProcessor, load_photo, photo_size
 
 from ..data.records import first_reference
 from .data import photo_source
@@ -52,20 +52,38 @@ class MSGeNCollator:
 
     def __call__(self, items: Sequence[Any]) -> BatchFeature:
         records = [record for item in items for record in (item if isinstance(item, list) else [item])]
-        photos = [photo_source(record["image"]) for record in records]
-        if self.vision_cache is None:
-            return self.processor(images=photos, **_texts(records), return_tensors="pt")
-        features = torch.stack(list(map(functools.cache(self.vision_cache.__getitem__), photos)))
-        return BatchFeature({**self.encode_text(records), "vision_features": features})
+        return BatchFeature({**self.encode_text(records), **self._photos(records)})
 
-    def encode_text(self, records: Sequence[Mapping[str, Any]]) -> dict[str, torch.Tensor]:
-        sizes = list(map(functools.cache(photo_size), (photo_source(record["image"]) for record in records)))
-        return {name: torch.tensor(ids) for name, ids in self.processor.encode_text(sizes, **_texts(records)).items()}
+    def prompts(self, records: Sequence[Mapping[str, Any]]) -> BatchFeature:
+        """For `generate`: these ask for an explanation, whether or not the records have one."""
+        return BatchFeature({**self.encode_text(records, with_labels=False), **self._photos(records)})
+
+    def encode_text(self, records: Sequence[Mapping[str, Any]], with_labels: bool = True) -> dict[str, torch.Tensor]:
+        questions, targets = [record["question"] for record in records], _targets(records) if with_labels else {}
+        encoded = self.processor.encode_text(self.sizes(records), questions, **targets)
+        return {name: torch.tensor(ids) for name, ids in encoded.items()}
+
+    def sizes(self, records: Sequence[Mapping[str, Any]]) -> list[tuple[int, int]]:
+        return _for_each_photo(photo_size, records)
+
+    def _photos(self, records: Sequence[Mapping[str, Any]]) -> dict[str, torch.Tensor]:
+        if self.vision_cache is not None:
+            return {"vision_features": torch.stack(_for_each_photo(self.vision_cache.__getitem__, records))}
+        return {"pixel_values": torch.cat(_for_each_photo(self._pixels, records))}
+
+    def _pixels(self, source: Any) -> torch.Tensor:
+        return self.processor.image_processor([load_photo(source)], return_tensors="pt")["pixel_values"]
 
 
-def _texts(records: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+def _for_each_photo(function: Callable[[Any], Any], records: Sequence[Mapping[str, Any]]) -> list[Any]:
+    """It is called once for a file that several records name."""
+    cached = functools.cache(function)
+    sources = (photo_source(record["image"]) for record in records)
+    return [(cached if isinstance(source, str | bytes) else function)(source) for source in sources]
+
+
+def _targets(records: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     return {
-        "text": [record["question"] for record in records],
         "answer": [first_reference(record, "answer") or "" for record in records],
         "explanation": [first_reference(record, "explanation") for record in records],
     }

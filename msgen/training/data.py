@@ -1,19 +1,13 @@
-"""Records as `datasets`, and the checks on them before a run."""
+"""Records as memory-mapped `datasets`."""
 
-import functools
-import hashlib
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import datasets
 from datasets import Dataset, Features, List, Value
-from tqdm.auto import tqdm
 
-from processing_msgen import MSGeNProcessor, find_regions, photo_size
-
-from ..data.records import Record, check_record, first_reference, read_records, references
+from ..data.records import Record, check_record, read_records, references
 from .arguments import DataArguments
 
 TEXT_FEATURES = {
@@ -22,34 +16,6 @@ TEXT_FEATURES = {
     "answer": List(Value("string")),
     "explanation": List(Value("string")),
 }
-
-
-def check_encodable(dataset: Dataset, split: str, processor: MSGeNProcessor, max_length: int) -> None:
-    """Find the records that would stop a run halfway, before it starts. Reads only the photos' headers."""
-    size_of = functools.lru_cache(maxsize=64)(photo_size)
-    template = processor.template
-    for record in tqdm(dataset, desc=f"Checking the {split} data", disable=None):
-        try:
-            size = size_of(photo_source(record["image"]))
-            explanation = None if processor.direct_task else first_reference(record, "explanation")
-            prompt = template.encode_prompt(record["question"], size, direct=True)
-            target = template.encode_target(record["answer"][0], explanation, size)
-            if (length := max(len(prompt), len(target))) > max_length:
-                raise ValueError(f"its text has {length} tokens, but the model reads at most {max_length}")
-        except (OSError, ValueError) as error:
-            raise ValueError(f"record {record['id']} of the {split} data: {error}") from error
-
-
-def count_small_boxes(dataset: Dataset, grid_size: int) -> tuple[int, int]:
-    """How many of the explanations' boxes are narrower or lower than a patch, and how many there are."""
-    size_of = functools.lru_cache(maxsize=64)(photo_size)
-    small = total = 0
-    for record in dataset:
-        for _, (x1, y1, x2, y2) in find_regions(first_reference(record, "explanation") or ""):
-            height, width = size_of(photo_source(record["image"]))
-            small += min((x2 - x1) / width, (y2 - y1) / height) < 1 / grid_size
-            total += 1
-    return small, total
 
 
 def photo_source(image: Any) -> Any:
@@ -91,14 +57,6 @@ def add_direct_task(dataset: Dataset, ratio: float, seed: int) -> Dataset:
     return datasets.concatenate_datasets([dataset, direct])
 
 
-def shared_photos(train: Dataset, validation: Dataset) -> list[str]:
-    """The validation photos that are also trained on, under any name: their paths, or else their records' ids."""
-    held_out = {_content(source): name for source, name in distinct_photos(validation)}
-    sizes = {size for size, _ in held_out}
-    trained = {_content(source) for source, _ in distinct_photos(train) if _size(source) in sizes}
-    return sorted(name for content, name in held_out.items() if content in trained)
-
-
 def distinct_photos(dataset: Dataset) -> Iterator[tuple[Any, str]]:
     """Each photo's source and a name for it. Only paths are recognised when they repeat."""
     seen = set()
@@ -109,14 +67,6 @@ def distinct_photos(dataset: Dataset) -> Iterator[tuple[Any, str]]:
             elif source not in seen:
                 seen.add(source)
                 yield source, str(source)
-
-
-def _size(source: str | bytes) -> int:
-    return len(source) if isinstance(source, bytes) else os.path.getsize(source)
-
-
-def _content(source: str | bytes) -> tuple[int, bytes]:
-    return _size(source), hashlib.sha256(source if isinstance(source, bytes) else Path(source).read_bytes()).digest()
 
 
 def _sample(dataset: Dataset, count: int, seed: int) -> Dataset:

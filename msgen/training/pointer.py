@@ -11,8 +11,6 @@ from typing import Any
 import torch
 from datasets import Dataset
 from torch import nn
-from transformers import Trainer
-from transformers.trainer_utils import get_last_checkpoint
 
 from modeling_msgen.loss_msgen import proposal_loss
 from modeling_msgen.proposals_msgen import BoxRequests, Proposals, asked_patches, find_requests
@@ -20,7 +18,8 @@ from modeling_msgen.proposals_msgen import BoxRequests, Proposals, asked_patches
 from .arguments import MSGeNTrainingArguments
 from .batching import MSGeNCollator, PhotoGroups
 from .data import photo_source
-from .trainer import StopOnNonFiniteGradient
+from .output import POINTER_FOLDER, last_whole_checkpoint
+from .trainer import CarefulTrainer
 
 MAX_RECORDS_PER_GROUP = 16
 
@@ -69,7 +68,7 @@ class BoxCollator:
 
 def train_pointer(model: Any, collator: MSGeNCollator, records: Dataset, args: MSGeNTrainingArguments) -> None:
     """A run of its own, in the output's `pointer` folder."""
-    folder = os.path.join(str(args.output_dir), "pointer")
+    folder = os.path.join(str(args.output_dir), POINTER_FOLDER)
     own = dataclasses.replace(
         args,
         output_dir=folder,
@@ -83,7 +82,8 @@ def train_pointer(model: Any, collator: MSGeNCollator, records: Dataset, args: M
         load_best_model_at_end=False,
         push_to_hub=False,
         remove_unused_columns=False,
+        ddp_find_unused_parameters=True,  # the proposer's input from reasoning states
     )
     groups = PhotoGroups(records, MAX_RECORDS_PER_GROUP, args.seed)
-    trainer = Trainer(BoxLearner(model), own, BoxCollator(collator), groups, callbacks=[StopOnNonFiniteGradient()])
-    trainer.train(resume_from_checkpoint=get_last_checkpoint(folder) if os.path.isdir(folder) else None)
+    trainer = CarefulTrainer(BoxLearner(model), own, BoxCollator(collator), groups)
+    trainer.train(resume_from_checkpoint=last_whole_checkpoint(folder))

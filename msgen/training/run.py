@@ -1,33 +1,36 @@
 """The training script."""
 
 import dataclasses
+import hashlib
+import json
 import logging
-import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
 from datasets import Dataset
 from tqdm.auto import tqdm
 from transformers import set_seed
-from transformers.trainer_utils import get_last_checkpoint
 
-from processing_msgen import MSGeNProcessor, parse_notation
+from processing_msgen import MSGeNProcessor
 
-from ..adapters import add_adapter, cast_parameters
-from ..building import from_scratch, train_tokenizer, warm_start
-from ..checkpoints import is_adapter, load_checkpoint
-from ..smolvlm import from_smolvlm
-from .arguments import ModelArguments, MSGeNTrainingArguments, parse_arguments
+from ..building import hub_ids
+from .arguments import DataArguments, ModelArguments, MSGeNTrainingArguments, parse_arguments
 from .batching import MSGeNCollator, PhotoGroups
-from .data import add_direct_task, check_encodable, count_small_boxes, distinct_photos, load_splits, shared_photos
+from .checks import check_records, shared_photos
+from .data import add_direct_task, distinct_photos, load_splits
+from .models import adapt, make_model
+from .output import claim_output, holds_run, write_json
 from .pointer import train_pointer
+from .self_explanation import add_explained, explain_rows, unexplained_rows
 from .trainer import MSGeNTrainer
 from .vision_cache import VisionCache
 
 logger = logging.getLogger(__name__)
 
 DIRECT_TASK_RATIO = 0.1
+EXPLANATIONS_FILE = "self_explanations.json"
 
 
 def main(argv: Sequence[str]) -> None:
@@ -35,123 +38,148 @@ def main(argv: Sequence[str]) -> None:
     model_args, settings, data_args, args = parse_arguments(argv)
     if args.label_smoothing_factor:  # the model smooths; Trainer would withhold the labels from it
         settings["label_smoothing"], args.label_smoothing_factor = args.label_smoothing_factor, 0.0
-
     with args.main_process_first():
         splits = load_splits(data_args, args.seed)
-    if args.do_train is False:
-        splits = {name: split for name, split in splits.items() if name == "validation"}
-    train, validation = splits.get("train"), splits.get("validation")
-    if train is None and (args.do_train or validation is None or model_args.model_name_or_path is None):
+    run = _Run(model_args, settings, data_args, args, splits)
+    if "train" in splits and args.do_train is not False:
+        with claim_output(args, run.identity()) as checkpoint:
+            run.train(checkpoint)
+    elif args.do_train or "validation" not in splits or model_args.model_name_or_path is None:
         raise ValueError("give --train_file or --dataset_name; or, to evaluate, --model_name_or_path and its data")
-    checkpoint = None if train is None else _checkpoint_to_resume(args)
+    else:
+        run.evaluate()
 
-    set_seed(args.seed)
-    if checkpoint is not None:
-        model_args = dataclasses.replace(model_args, model_name_or_path=checkpoint, from_scratch=False)
-    model, processor = _make_model(model_args, settings, train)
-    for name, split in splits.items():
-        check_encodable(split, name, processor, model.config.max_position_embeddings)
-    if train is not None and args.should_log:
-        _report(splits, model.config.grid_size)
-    if args.pointer_epochs and train is not None and (model.proposer is None or data_args.vision_cache_dir is None):
-        raise ValueError("--pointer_epochs needs box proposals and --vision_cache_dir")
 
-    if model_args.use_peft and not hasattr(model, "peft_config"):
-        model = add_adapter(model, model_args.lora_r)
-    if model_args.use_peft and args.bf16:  # or autocast would convert them in every step
-        cast_parameters((value for value in model.parameters() if not value.requires_grad), torch.bfloat16)
-    if model_args.freeze_vision:
-        model.encoder.vision.backbone.requires_grad_(False)
-    collator = MSGeNCollator(processor)
-    if data_args.vision_cache_dir is not None:
-        collator.vision_cache = _fill_cache(data_args.vision_cache_dir, model, processor, splits, args)
-    if args.pointer_epochs and train is not None and checkpoint is None:
-        train_pointer(model, collator, splits.get("pointer", train), args)
-    if train is not None and not model.config.direct_task:
-        ratio = data_args.direct_task_ratio
-        if ratio is None:
-            ratio = 0.0 if model.config.recipe == "paper" else DIRECT_TASK_RATIO
-        with args.main_process_first():
-            train = add_direct_task(train, ratio, args.seed)
-    if train is not None and data_args.questions_per_photo is not None:
-        train = PhotoGroups(train, data_args.questions_per_photo, args.seed)
+@dataclasses.dataclass
+class _Run:
+    model_args: ModelArguments
+    settings: dict[str, Any]
+    data_args: DataArguments
+    args: MSGeNTrainingArguments
+    splits: dict[str, Dataset]
 
-    trainer = MSGeNTrainer(
-        model, args, processing_class=processor, data_collator=collator, train_dataset=train, eval_dataset=validation
-    )
-    if train is not None:
+    def identity(self) -> dict[str, Any]:
+        """A resumed run may still go on for longer, and log, save and evaluate otherwise."""
+        data, args, digest = self.data_args, self.args, hashlib.sha256()
+        for batch in self.splits["train"].select_columns(["question", "answer", "explanation"]).iter(10_000):
+            digest.update(json.dumps(batch).encode())
+        return {
+            **{
+                name: value for name, value in vars(self.model_args).items() if name not in ("base", "config_overrides")
+            },
+            "config": self.settings,
+            "training data": digest.hexdigest(),
+            **{
+                name: getattr(data, name) for name in ("questions_per_photo", "direct_task_ratio", "max_self_explained")
+            },
+            **{name: getattr(args, name) for name in ("seed", "learning_rate", "new_parameters_learning_rate")},
+            "total batch size": args.train_batch_size * args.gradient_accumulation_steps * args.world_size,
+        }
+
+    def train(self, checkpoint: str | None) -> None:
+        args, model_args, data_args = self.args, self.model_args, self.data_args
+        set_seed(args.seed)
+        if checkpoint is not None:
+            base = model_args.base if model_args.use_peft else None
+            model_args = dataclasses.replace(model_args, model_name_or_path=checkpoint, base=base, from_scratch=False)
+        model, processor = make_model(model_args, self.settings, self.splits["train"])
+        self._check(model, processor)
+        if args.pointer_epochs and (model.proposer is None or data_args.vision_cache_dir is None):
+            raise ValueError("--pointer_epochs needs box proposals and --vision_cache_dir")
+        if model_args.use_peft:
+            model = adapt(model, processor, model_args.lora_r, args)
+        if model_args.freeze_vision:
+            model.encoder.vision.backbone.requires_grad_(False)
+        collator = self._collator(model, processor)
+        records = self._training_records(model, collator, checkpoint)
+        if args.pointer_epochs and checkpoint is None:
+            train_pointer(model, collator, self.splits.get("pointer", self.splits["train"]), args)
+
+        trainer = self._trainer(model, collator, records)
         metrics = trainer.train(resume_from_checkpoint=checkpoint).metrics
-        trainer.save_model()
+        trainer.save_model(_internal_call=True)  # without a push, which waits for the scores
         trainer.save_state()
         trainer.save_metrics("train", metrics)
-    if validation is not None:
-        metrics = trainer.evaluate()
-        trainer.log_metrics("eval", metrics)
-        trainer.save_metrics("eval", metrics)
+        if "validation" in self.splits:
+            trainer.save_metrics("eval", _evaluated(trainer))
+        if args.push_to_hub:
+            names = hub_ids(data_args.dataset_name) if not data_args.train_file else []
+            trainer.push_to_hub(data=" of ".join([f"{len(self.splits['train']):,} records", *names]))
+
+    def evaluate(self) -> None:
+        self.splits, self.args.push_to_hub = {"validation": self.splits["validation"]}, False
+        set_seed(self.args.seed)
+        model, processor = make_model(dataclasses.replace(self.model_args, use_peft=False), self.settings, None)
+        self._check(model, processor)
+        trainer = self._trainer(model, self._collator(model, processor), None)
+        metrics = _evaluated(trainer)
+        if not holds_run(str(self.args.output_dir)):  # whose own scores must stay
+            trainer.save_metrics("eval", metrics)
+
+    def _trainer(self, model: Any, collator: MSGeNCollator, records: Any) -> MSGeNTrainer:
+        data = {"data_collator": collator, "train_dataset": records, "eval_dataset": self.splits.get("validation")}
+        return MSGeNTrainer(model, self.args, processing_class=collator.processor, **data)
+
+    def _check(self, model: Any, processor: MSGeNProcessor) -> None:
+        splits = self.splits
+        counts = {name: check_records(split, name, processor, model.config) for name, split in splits.items()}
+        if "train" not in splits or not self.args.should_log:
+            return
+        small, total = counts["train"]
+        if total:
+            advice = "; a larger image_size would help the Pointer with those" if small > total / 10 else ""
+            print(f"{small} of {total} training boxes are narrower or lower than a patch{advice}")
+        trained = [splits[name] for name in ("train", "pointer") if name in splits and "validation" in splits]
+        if shared := sorted({name for split in trained for name in shared_photos(split, splits["validation"])}):
+            logger.warning(
+                "%d validation photos are also in the training data, so validation scores will be too good: %s",
+                len(shared),
+                ", ".join(shared[:5] + ["..."] * (len(shared) > 5)),
+            )
+
+    def _collator(self, model: Any, processor: MSGeNProcessor) -> MSGeNCollator:
+        if self.data_args.vision_cache_dir is None:
+            return MSGeNCollator(processor)
+        cache = VisionCache(self.data_args.vision_cache_dir, model, processor)
+        if "train" in self.splits and any(value.requires_grad for value in model.encoder.vision.backbone.parameters()):
+            raise ValueError("--vision_cache_dir needs a frozen vision tower: add --freeze_vision or --use_peft")
+        model.to(self.args.device)
+        with self.args.main_process_first():
+            for name, split in self.splits.items():
+                for photo, _ in tqdm(distinct_photos(split), desc=f"Encoding the {name} photos", disable=None):
+                    cache.add(photo, model)
+        return MSGeNCollator(processor, cache)
+
+    def _training_records(self, model: Any, collator: MSGeNCollator, checkpoint: str | None) -> Any:
+        records = source = self.splits["train"]
+        if not model.config.direct_task:
+            ratio = self.data_args.direct_task_ratio
+            if ratio is None:
+                ratio = 0.0 if model.config.recipe == "paper" else DIRECT_TASK_RATIO
+            explanations = self._self_explanations(model, collator, checkpoint)
+            with self.args.main_process_first():
+                records = add_explained(add_direct_task(source, ratio, self.args.seed), source, explanations)
+        size = self.data_args.questions_per_photo
+        return records if size is None else PhotoGroups(records, size, self.args.seed)
+
+    def _self_explanations(self, model: Any, collator: MSGeNCollator, checkpoint: str | None) -> dict[int, str]:
+        """They are kept in the output, since a resumed model is no longer the one that gave them."""
+        args, records = self.args, self.splits["train"]
+        limit = 0 if self.model_args.model_name_or_path is None else self.data_args.max_self_explained
+        if not (limit and (rows := unexplained_rows(records, limit, args.seed))):
+            return {}
+        if checkpoint is not None:
+            found = dict(json.loads(Path(checkpoint).with_name(EXPLANATIONS_FILE).read_bytes()))
+        else:
+            with torch.autocast(args.device.type, torch.bfloat16, enabled=args.bf16):
+                found = explain_rows(model.to(args.device).eval(), collator, records, rows)
+        if args.should_save:
+            write_json(Path(str(args.output_dir), EXPLANATIONS_FILE), list(found.items()))
+            print(f"The model explained {len(found)} of {len(rows)} answers that had no explanation")
+        return found
 
 
-def _report(splits: dict[str, Dataset], grid_size: int) -> None:
-    small, total = count_small_boxes(splits["train"], grid_size)
-    if total:
-        advice = "; a larger image_size would help the Pointer with those" if small > total / 10 else ""
-        print(f"{small} of {total} training boxes are narrower or lower than a patch{advice}")
-    trained = [splits[name] for name in ("train", "pointer") if name in splits and "validation" in splits]
-    if shared := sorted({name for split in trained for name in shared_photos(split, splits["validation"])}):
-        logger.warning(
-            "%d validation photos are also in the training data, so validation scores will be too good: %s",
-            len(shared),
-            ", ".join(shared[:5] + ["..."] * (len(shared) > 5)),
-        )
-
-
-def _fill_cache(
-    folder: str, model: Any, processor: MSGeNProcessor, splits: dict[str, Dataset], args: MSGeNTrainingArguments
-) -> VisionCache:
-    cache = VisionCache(folder, model, processor)
-    if "train" in splits and any(value.requires_grad for value in model.encoder.vision.backbone.parameters()):
-        raise ValueError("--vision_cache_dir needs a frozen vision tower: add --freeze_vision or --use_peft")
-    model.to(args.device)
-    with args.main_process_first():
-        for name, split in splits.items():
-            for photo, _ in tqdm(distinct_photos(split), desc=f"Encoding the {name} photos", disable=None):
-                cache.add(photo, model)
-    return cache
-
-
-def _checkpoint_to_resume(args: MSGeNTrainingArguments) -> str | None:
-    output = str(args.output_dir)
-    last = get_last_checkpoint(output) if os.path.isdir(output) else None
-    wanted = str(args.resume_from_checkpoint or "false")
-    if wanted.lower() not in ("false", "true", "last"):
-        return wanted
-    if last is not None and wanted.lower() != "false":
-        return last
-    is_pointing = wanted.lower() == "false" and os.path.isdir(os.path.join(output, "pointer"))
-    if last is not None or is_pointing or os.path.exists(os.path.join(output, "config.json")):
-        advice = ", or continue it with --resume_from_checkpoint last" if last or is_pointing else ""
-        raise FileExistsError(f"{output} holds another run; choose another --output_dir{advice}")
-    return None
-
-
-def _make_model(args: ModelArguments, settings: dict[str, Any], train: Dataset | None) -> tuple[Any, MSGeNProcessor]:
-    name = args.model_name_or_path
-    if args.use_peft and not (is_adapter(name) if name is not None else args.vlm_name_or_path):
-        raise ValueError("--use_peft starts from --vlm_name_or_path, or goes on from an adapter")
-    if name is not None:
-        if args.from_scratch:
-            raise ValueError("--from_scratch and --model_name_or_path exclude each other; add --from_scratch false")
-        return load_checkpoint(name, merge=not args.use_peft, **settings)
-    if args.vlm_name_or_path is not None:
-        if args.from_scratch:
-            raise ValueError("--from_scratch and --vlm_name_or_path exclude each other")
-        return from_smolvlm(args.vlm_name_or_path, **settings)
-    if args.from_scratch:
-        return from_scratch(train_tokenizer(_texts(train)), **settings)
-    return warm_start(args.text_model_name_or_path, args.vision_model_name_or_path, args.resnet_stages, **settings)
-
-
-def _texts(dataset: Dataset) -> Iterator[str]:
-    for record in dataset.select_columns(["question", "answer", "explanation"]):
-        yield from (" " + answer for answer in record["answer"])
-        for text in [record["question"], *record["explanation"]]:
-            yield " " + "".join(piece if isinstance(piece, str) else piece.label for piece in parse_notation(text))
+def _evaluated(trainer: MSGeNTrainer) -> dict[str, float]:
+    metrics = trainer.evaluate()
+    trainer.log_metrics("eval", metrics)
+    return metrics

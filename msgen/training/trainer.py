@@ -1,28 +1,42 @@
-"""What MSGeN adds to `Seq2SeqTrainer`: scores for answers and boxes, two learning rates, and a gradient check."""
+"""What MSGeN adds to `Seq2SeqTrainer`: scores for answers and boxes, two learning rates, and a careful push."""
 
 import statistics
+import tempfile
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from transformers import EvalPrediction, Seq2SeqTrainer, TrainerCallback
+from transformers import EvalPrediction, Seq2SeqTrainer, Trainer, TrainerCallback
+from transformers.trainer import TRAINING_ARGS_NAME
+from transformers.trainer_utils import HubStrategy
 
+from modeling_msgen.hub_msgen import publish
 from processing_msgen import MSGeNProcessor
 
+from ..adapters import BOX_MODULES, NEW_MODULES, publish_adapter
 from ..building import check_pair
 from ..data.records import references
 from ..metrics import is_correct, matched_iou
 from .batching import MSGeNCollator
 
-# Parts that no donor provides.
-NEW_PARAMETERS = (
-    *("vision.projections.", "vision.positions.", "vision.fine_positions.", "embed_added.", "relative_bias"),
-    *("selector.", "speaker.", "pointer.", "marker_head.", "coordinate_head."),
-)
-BOX_PARAMETERS = ("vision.neck.", "proposer.")  # new too, unless epochs of their own came first
+CARD_METRICS = ("accuracy", "matched_iou", "loss")
 
 
-class MSGeNTrainer(Seq2SeqTrainer):
+class CarefulTrainer(Trainer):
+    """Stops before a gradient that is not finite, and finishes a checkpoint only when every process has saved."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        if not self.args.fp16:  # there, loss scaling overflows on purpose and skips the step
+            self.add_callback(StopOnNonFiniteGradient())
+
+    def _save_rng_state(self, output_dir: str) -> None:
+        super()._save_rng_state(output_dir)
+        self.accelerator.wait_for_everyone()  # the state file, which marks a checkpoint as whole, comes next
+
+
+class MSGeNTrainer(Seq2SeqTrainer, CarefulTrainer):
     """Takes data sets of records, and an `MSGeNProcessor` as `processing_class`.
 
     With `predict_with_generate`, evaluation reports `accuracy` and `matched_iou`, both times 100.
@@ -32,24 +46,29 @@ class MSGeNTrainer(Seq2SeqTrainer):
     model: Any
 
     def __init__(self, model: Any, args: Any, *, processing_class: MSGeNProcessor, **kwargs: Any) -> None:
+        if args.label_smoothing_factor:
+            raise ValueError("label_smoothing_factor would drop the Selector's loss; set the config's label_smoothing")
+        if args.hub_strategy not in (HubStrategy.END, HubStrategy.EVERY_SAVE):
+            raise ValueError("checkpoints are never pushed, since they hold local paths; leave hub_strategy out")
+        check_pair(model.config, processing_class)
+        args.hub_strategy = HubStrategy.END  # every other one uploads the whole output folder
+        args.hub_private_repo = args.hub_private_repo is not False
+        args.remove_unused_columns = False  # the collator reads them
+        if args.ddp_find_unused_parameters is None:  # none is, whatever the batch holds
+            args.ddp_find_unused_parameters = False
         kwargs.setdefault("data_collator", MSGeNCollator(processing_class))
         super().__init__(model, args, processing_class=processing_class, **kwargs)
-        if self.args.label_smoothing_factor:
-            raise ValueError("label_smoothing_factor would drop the Selector's loss; set the config's label_smoothing")
-        check_pair(model.config, processing_class)
         self.processor = processing_class
-        self.args.remove_unused_columns = False  # the collator reads them
         if self.compute_metrics is None and self.args.predict_with_generate:
             self.compute_metrics = self._score
-        if not self.args.fp16:  # there, loss scaling overflows on purpose and skips the step
-            self.add_callback(StopOnNonFiniteGradient())
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> torch.optim.Optimizer:
         rate = getattr(self.args, "new_parameters_learning_rate", None)
         if self.optimizer is not None or rate is None:
             return super().create_optimizer(*args, **kwargs)
         optimizer = super().create_optimizer(*args, **kwargs)
-        parts = NEW_PARAMETERS + (() if getattr(self.args, "pointer_epochs", 0) else BOX_PARAMETERS)
+        trained = BOX_MODULES if getattr(self.args, "pointer_epochs", 0) else ()
+        parts = ["relative_bias", *(f"{name}." for name in NEW_MODULES if name not in trained)]
         new = {value for name, value in self.model.named_parameters() if any(part in name for part in parts)}
         for group in list(optimizer.param_groups):
             moved = [value for value in group["params"] if value in new]
@@ -57,18 +76,43 @@ class MSGeNTrainer(Seq2SeqTrainer):
             optimizer.add_param_group({**group, "params": moved, "lr": rate})
         return optimizer
 
-    def save_model(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
-        super().save_model(output_dir, *args, **kwargs)
-        if self.args.should_save and hasattr(self.model, "peft_config"):  # PEFT saves the adapter alone
-            self.model.config.save_pretrained(output_dir or self.args.output_dir)
+    def push_to_hub(self, commit_message: str | None = "End of training", **options: Any) -> Any:  # type: ignore[override]
+        """Upload the model, saved afresh, and nothing that lies in the output folder.
+
+        Takes the options of the model's `push_to_hub`, and `data`: a line for the card.
+        """
+        args = self.args
+        last: Any = next((entry for entry in reversed(self.state.log_history) if "eval_loss" in entry), {})
+        options = {
+            "repo_id": args.hub_model_id or Path(args.output_dir).absolute().name,
+            "config": self.model.config,
+            "metrics": {name: last[f"eval_{name}"] for name in CARD_METRICS if f"eval_{name}" in last},
+            **{"private": args.hub_private_repo, "token": args.hub_token, "revision": args.hub_revision},
+            **{"commit_message": commit_message, **options},
+        }
+        with tempfile.TemporaryDirectory() as folder:
+            self.save_model(folder, _internal_call=True)  # under FSDP, every process takes part
+            if not self.is_world_process_zero():
+                return None
+            Path(folder, TRAINING_ARGS_NAME).unlink()  # a pickle, with paths and the token
+            return (publish_adapter if hasattr(self.model, "peft_config") else publish)(Path(folder), **options)
 
     def prediction_step(self, *args: Any, **kwargs: Any) -> Any:
         # Accelerate wraps only the outermost forward, which generate() goes around.
         with self.accelerator.autocast():
             return super().prediction_step(*args, **kwargs)
 
+    def get_eval_dataloader(self, *args: Any, **kwargs: Any) -> Any:
+        drops, self.args.dataloader_drop_last = self.args.dataloader_drop_last, False  # that is for training
+        try:
+            return super().get_eval_dataloader(*args, **kwargs)
+        finally:
+            self.args.dataloader_drop_last = drops
+
     def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
         self._records = dataloader.dataset
+        # Seq2SeqTrainer's would keep the examples that were repeated to fill the processes' last batches.
+        self.gather_function = self.accelerator.gather_for_metrics
         return super().evaluation_loop(dataloader, *args, **kwargs)
 
     def _score(self, prediction: EvalPrediction) -> dict[str, float]:
@@ -98,5 +142,5 @@ class StopOnNonFiniteGradient(TrainerCallback):
         if not torch.nn.utils.get_total_norm(gradients).isfinite():
             raise FloatingPointError(
                 f"the gradient of step {state.global_step + 1} is not finite; "
-                "resume from the last checkpoint with a lower learning rate, or without --bf16"
+                "start from the last checkpoint, as --model_name_or_path, with a lower learning rate or without --bf16"
             )
