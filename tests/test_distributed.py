@@ -1,0 +1,96 @@
+"""Several processes, on the CPU, through the committed Accelerate config."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import ANSWERS, EXPLANATIONS, QUESTIONS, VARIANTS, make_model, make_photos, read_lines, write_examples
+from torch.testing import assert_close
+
+import msgen
+from msgen.training import main
+
+pytestmark = pytest.mark.filterwarnings("ignore:the length limit ended")
+
+CONFIGS = Path(__file__).parents[1] / "examples/accelerate"
+# Each process would draw the Selector's noise for itself, so it is held at zero.
+SCRIPT = """
+import json, sys
+import torch
+from msgen.training import main
+torch.rand_like = lambda like, dtype: torch.full_like(like, 0.5, dtype=dtype)
+for flags in json.loads(sys.argv[1]):
+    main(flags)
+    assert torch.distributed.get_world_size() == 2
+"""
+
+
+def launch(folder, config, runs):
+    (script := folder / "script.py").write_text(SCRIPT)
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    options = ["--config_file", CONFIGS / config, "--mixed_precision", "no"]
+    options += ["--main_process_ip", "127.0.0.1", "--main_process_port", str(port)]
+    command = [sys.executable, "-m", "accelerate.commands.launch", *options, script, json.dumps(runs)]
+    variables = {**os.environ, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
+    done = subprocess.run(command, env=variables, capture_output=True, text=True, timeout=400)
+    assert done.returncode == 0, done.stderr
+
+
+def test_two_processes_train_and_score_as_one_with_twice_the_batch(tmp_path, monkeypatch):
+    rows = read_lines(write_examples(tmp_path))
+    # With one record a process, some batches have no box, and one has no explanation.
+    for name, records in (("train", [*rows, {**rows[0], "explanation": None}]), ("validation", [*rows, *rows[:2]])):
+        (tmp_path / name).write_text("".join(json.dumps(record) + "\n" for record in records))
+    common = ["--train_file", str(tmp_path / "train"), "--validation_file", str(tmp_path / "validation"), "--use_cpu"]
+    common += [
+        "--optim",
+        "sgd",
+        "--learning_rate",
+        "0.02",
+        "--max_steps",
+        "4",
+        "--save_steps",
+        "2",
+        "--dataloader_drop_last",
+    ]
+    common += ["--generation_max_length", "24", "--per_device_eval_batch_size", "2", "--max_self_explained", "0"]
+    runs = {"paper": ["--gradient_checkpointing"], "vlm": ["--use_peft", "--gradient_checkpointing"]}
+    runs["pointer"] = ["--use_peft", "--vision_cache_dir", str(tmp_path / "cache"), "--pointer_epochs", "1"]
+    runs["pointer"] += ["--max_self_explained", "5"]
+    for name, flags in runs.items():
+        model, processor = make_model(vlm=name != "paper")
+        for part in (model, processor):
+            part.save_pretrained(tmp_path / name)
+        flags[:0] = [*common, "--model_name_or_path", str(tmp_path / name)]
+
+    def sized(name, size):
+        return [*runs[name], "--per_device_train_batch_size", size, "--output_dir", str(tmp_path / f"{name}-{size}")]
+
+    launch(tmp_path, "ddp.yaml", [sized(name, "1") for name in runs])
+    assert (tmp_path / "pointer-1/checkpoint-4/rng_state_1.pth").exists()
+    monkeypatch.setattr(torch, "rand_like", lambda like, dtype: torch.full_like(like, 0.5, dtype=dtype))
+    for name in ("paper", "vlm"):
+        main(sized(name, "2"))
+        start, two, one = (msgen.load_checkpoint(tmp_path / f"{name}{end}")[0].state_dict() for end in ("", "-1", "-2"))
+        assert_close(two, one, atol=1e-5, rtol=1e-4)
+        assert (two["speaker.fc2.weight"] - start["speaker.fc2.weight"]).abs().max() > 1e-3
+        two, one = (json.loads((tmp_path / f"{name}-{size}/eval_results.json").read_text()) for size in "12")
+        for score in ("eval_accuracy", "eval_matched_iou"):
+            assert two[score] == pytest.approx(one[score], abs=0.1)
+
+
+@pytest.mark.parametrize("use_peft", [False, True], ids=["full", "peft"])
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_no_parameter_is_left_unused_whatever_the_batch_holds(variant, use_peft):
+    model, processor = make_model(**VARIANTS[variant])
+    model = (msgen.add_adapter(model) if use_peft else model).train()
+    for explanation in (EXPLANATIONS[0], EXPLANATIONS[1], None):
+        model.zero_grad()
+        model(**processor(make_photos()[0], QUESTIONS[0], ANSWERS[0], explanation, return_tensors="pt")).loss.backward()
+        assert not [name for name, value in model.named_parameters() if value.requires_grad and value.grad is None]
