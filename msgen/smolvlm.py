@@ -14,6 +14,7 @@ from transformers import AutoModelForImageTextToText, AutoTokenizer, Idefics3Con
 from transformers.image_utils import IMAGENET_STANDARD_MEAN, IMAGENET_STANDARD_STD
 
 from modeling_msgen import MSGeNConfig, MSGeNForExplainedVQA
+from modeling_msgen.coordinates_msgen import NUM_FREQUENCIES
 from processing_msgen import MSGeNImageProcessor, MSGeNProcessor
 
 from .building import (
@@ -76,7 +77,20 @@ def from_smolvlm(
     )
     model = make_model(MSGeNConfig(**{**settings, **fixed}), weights, name)
     start_heads_as_identity(model)
+    _start_coordinates_as_words(model, tokenizer)
     return model, processor
+
+
+@torch.no_grad()
+def _start_coordinates_as_words(model: Any, tokenizer: PreTrainedTokenizerBase) -> None:
+    """Low bins start as "left" and "top", high ones as "right" and "bottom", so the model can soon read its boxes."""
+    if (added := model.encoder.embed_added).fourier is not None:
+        low, high = (
+            model.encoder.embed_tokens.weight[tokenizer.encode(words, add_special_tokens=False)].mean(0)
+            for words in (" left top", " right bottom")
+        )
+        added.rows.weight[1] = (low + high) / 2
+        added.fourier.weight[:, NUM_FREQUENCIES] = NUM_FREQUENCIES**0.5 * (low - high)  # the slowest cosine
 
 
 def open_donor(name: str | os.PathLike[str]) -> tuple[Any, PreTrainedTokenizerBase, dict[str, torch.Tensor]]:

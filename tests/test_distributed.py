@@ -1,4 +1,4 @@
-"""Several processes, on the CPU, through the committed Accelerate config."""
+"""Several processes, through the committed Accelerate configs."""
 
 import json
 import os
@@ -9,7 +9,17 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import ANSWERS, EXPLANATIONS, QUESTIONS, VARIANTS, make_model, make_photos, read_lines, write_examples
+from helpers import (
+    ANSWERS,
+    EXPLANATIONS,
+    QUESTIONS,
+    VARIANTS,
+    make_batch,
+    make_model,
+    make_photos,
+    read_lines,
+    write_examples,
+)
 from torch.testing import assert_close
 
 import msgen
@@ -21,23 +31,23 @@ CONFIGS = Path(__file__).parents[1] / "examples/accelerate"
 # Each process would draw the Selector's noise for itself, so it is held at zero.
 SCRIPT = """
 import json, sys
-import torch
+import accelerate, torch
 from msgen.training import main
 torch.rand_like = lambda like, dtype: torch.full_like(like, 0.5, dtype=dtype)
 for flags in json.loads(sys.argv[1]):
     main(flags)
-    assert torch.distributed.get_world_size() == 2
+    assert accelerate.PartialState().num_processes == int(sys.argv[2])
 """
 
 
-def launch(folder, config, runs):
+def launch(folder, config, runs, *options, processes=2):
     (script := folder / "script.py").write_text(SCRIPT)
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    options = ["--config_file", CONFIGS / config, "--mixed_precision", "no"]
+    options = ["--config_file", CONFIGS / config, "--num_processes", str(processes), *options]
     options += ["--main_process_ip", "127.0.0.1", "--main_process_port", str(port)]
-    command = [sys.executable, "-m", "accelerate.commands.launch", *options, script, json.dumps(runs)]
-    variables = {**os.environ, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
+    command = [sys.executable, "-m", "accelerate.commands.launch", *options, script, json.dumps(runs), str(processes)]
+    variables = {**os.environ, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
     done = subprocess.run(command, env=variables, capture_output=True, text=True, timeout=400)
     assert done.returncode == 0, done.stderr
 
@@ -72,7 +82,7 @@ def test_two_processes_train_and_score_as_one_with_twice_the_batch(tmp_path, mon
     def sized(name, size):
         return [*runs[name], "--per_device_train_batch_size", size, "--output_dir", str(tmp_path / f"{name}-{size}")]
 
-    launch(tmp_path, "ddp.yaml", [sized(name, "1") for name in runs])
+    launch(tmp_path, "ddp.yaml", [sized(name, "1") for name in runs], "--mixed_precision", "no")
     assert (tmp_path / "pointer-1/checkpoint-4/rng_state_1.pth").exists()
     monkeypatch.setattr(torch, "rand_like", lambda like, dtype: torch.full_like(like, 0.5, dtype=dtype))
     for name in ("paper", "vlm"):
@@ -83,6 +93,30 @@ def test_two_processes_train_and_score_as_one_with_twice_the_batch(tmp_path, mon
         two, one = (json.loads((tmp_path / f"{name}-{size}/eval_results.json").read_text()) for size in "12")
         for score in ("eval_accuracy", "eval_matched_iou"):
             assert two[score] == pytest.approx(one[score], abs=0.1)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("use_peft", [False, True], ids=["full", "peft"])
+@pytest.mark.parametrize("vlm", [False, True], ids=["paper", "vlm"])
+@pytest.mark.parametrize(("config", "processes"), [("one_gpu", 1), ("ddp", 2), ("fsdp", 1), ("fsdp", 2)])
+def test_each_config_learns_resumes_and_saves_an_ordinary_model(config, processes, vlm, use_peft, tmp_path):
+    model, processor = make_model(lively=False, vlm=vlm, init_std=0.1, head_dim_multiplier=2)
+    for part in (model, processor):
+        part.save_pretrained(tmp_path / "start")
+    path = write_examples(tmp_path)
+    flags = ["--model_name_or_path", str(tmp_path / "start"), "--train_file", str(path), "--validation_file", str(path)]
+    flags += ["--output_dir", str(tmp_path / "run"), "--resume_from_checkpoint", "last", "--save_steps", "20"]
+    flags += ["--bf16", "--gradient_checkpointing", "--use_peft", str(use_peft), "--learning_rate", "5e-3"]
+    flags += ["--per_device_train_batch_size", "2", "--per_device_eval_batch_size", "1", "--logging_steps", "10"]
+    flags += ["--generation_max_length", "40", "--dataloader_num_workers", "0"]
+    if processes > torch.cuda.device_count():  # NCCL wants a GPU for each
+        flags += ["--ddp_backend", "gloo"]
+    launch(tmp_path, f"{config}.yaml", [[*flags, "--max_steps", steps] for steps in ("20", "40")], processes=processes)
+
+    history = json.loads((tmp_path / "run/trainer_state.json").read_text())["log_history"]
+    assert [entry["step"] for entry in history if "loss" in entry] == [10, 20, 30, 40]
+    batch, (tuned, _) = make_batch(processor), msgen.load_checkpoint(tmp_path / "run")
+    assert tuned(**batch).loss < 0.9 * model(**batch).loss
 
 
 @pytest.mark.parametrize("use_peft", [False, True], ids=["full", "peft"])

@@ -8,12 +8,12 @@ vlm_name_or_path: HuggingFaceTB/SmolVLM-500M-Instruct
 use_peft: true
 lora_r: 16
 
-pointer_epochs: 8
+pointer_epochs: 3
 pointer_learning_rate: 2.0e-3
 
 num_train_epochs: 1
 questions_per_photo: 8
-per_device_train_batch_size: 3
+per_device_train_batch_size: 2
 learning_rate: 3.0e-4
 new_parameters_learning_rate: 1.0e-3
 warmup_steps: 0.04
