@@ -34,7 +34,7 @@ test-oldest: $(INSTALLED)
 	$(BIN)/pip install --quiet --upgrade --no-deps --target $(OLDEST) --requirement .ci/oldest.txt
 	PYTHONPATH=$(CURDIR)/$(OLDEST) $(BIN)/python -c 'import transformers; assert transformers.__version__ == "5.17.0"'
 	PYTHONPATH=$(CURDIR)/$(OLDEST) PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(BIN)/pytest \
-		tests/test_generation.py tests/test_loading.py tests/test_pipeline.py
+		tests/test_adapters.py tests/test_generation.py tests/test_loading.py tests/test_pipeline.py
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

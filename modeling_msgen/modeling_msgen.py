@@ -1,5 +1,6 @@
 """MSGeNForExplainedVQA: the five parts of the paper's figure 3, wired together."""
 
+import importlib
 import os
 import tempfile
 from dataclasses import dataclass
@@ -22,7 +23,7 @@ from .loss_msgen import IGNORE_INDEX, msgen_loss
 from .pretrained_msgen import MSGeNPreTrainedModel
 from .proposals_msgen import BoxRequests, MSGeNBoxProposer, Proposals, find_requests
 from .reasoner_msgen import MSGeNMemory, MSGeNReasoner
-from .stamp_msgen import MSGeNStampHolder, refuse_other_base
+from .stamp_msgen import STAMP_KEY, MSGeNStampHolder, refuse_other_base
 from .vlm_encoder_msgen import MSGeNVLMEncoder
 from .vlm_reasoner_msgen import MSGeNVLMReasoner
 
@@ -289,6 +290,19 @@ class MSGeNForExplainedVQA(MSGeNPreTrainedModel, GenerationMixin):
             "the marker and the coordinates follow the words and already have rows of their own; "
             "add any words to the donor before the warm start"
         )
+
+    def load_adapter(self, peft_model_id: str | None = None, adapter_name: str | None = None, **kwargs: Any) -> Any:  # type: ignore[override]
+        """`from_pretrained` calls this on an adapter. Transformers' loader would not check the stamp."""
+        peft = importlib.import_module("peft")  # with a statement, a checkpoint's code would demand it
+        given = kwargs.pop("adapter_state_dict", None)
+        if given is None:
+            given = peft.load_peft_weights(peft_model_id, "cpu", **kwargs.get("adapter_kwargs") or {})
+        weights = {name.removeprefix("base_model.model."): value for name, value in given.items()}
+        refuse_other_base(self, weights, "")
+        report = super().load_adapter(peft_model_id, adapter_name, adapter_state_dict=dict(given), **kwargs)
+        if f"stamp.{STAMP_KEY}" in weights:  # Transformers 5.17 leaves out the modules_to_save
+            peft.set_peft_model_state_dict(self, weights, adapter_name or "default")
+        return report
 
     def save_pretrained(self, save_directory: str | os.PathLike[str], *args: Any, **kwargs: Any) -> None:
         # Saving records only the one class named in register_for_auto_class().

@@ -76,13 +76,19 @@ class MSGeNStampHolder(nn.Module):
         super().__init__()
         self.content = Stamp()
 
+    def get_extra_state(self) -> torch.Tensor:
+        return self.content.pack()
+
+    def set_extra_state(self, state: torch.Tensor) -> None:
+        self.content = Stamp.unpack(state)
+
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         if not prefix.endswith(("stamp.", "original_module.")):
-            destination[prefix + STAMP_KEY] = self.content.pack()
+            destination[prefix + STAMP_KEY] = self.get_extra_state()
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any) -> None:
         if prefix + STAMP_KEY in state_dict:
-            self.content = Stamp.unpack(state_dict[prefix + STAMP_KEY])
+            self.set_extra_state(state_dict[prefix + STAMP_KEY])
 
 
 def sample_weights(model: nn.Module, skipped: Collection[str]) -> dict[str, torch.Tensor]:

@@ -30,6 +30,7 @@ for name in ("paper", "vlm"):
     base = transformers.AutoModel.from_pretrained(f"{folder}/{name}/base")
     adapter, batch = f"{folder}/{name}/adapter", load_file(f"{folder}/{name}/batch")
     logits[f"{name}/peft"] = peft.PeftModel.from_pretrained(base, adapter)(**batch).logits
+    logits[f"{name}/auto"] = transformers.AutoModel.from_pretrained(adapter)(**batch).logits
     logits[f"{name}/merged"] = msgen.load(adapter, device="cpu").model(**batch).logits
 save_file(logits, f"{folder}/logits")
 """
@@ -70,7 +71,7 @@ def install_default(tmp_path, monkeypatch):
     return install
 
 
-def test_adapters_reload_in_a_new_process_through_both_loaders(tmp_path, monkeypatch):
+def test_adapters_reload_in_a_new_process_through_every_loader(tmp_path, monkeypatch):
     expected = {}
     for name in ("paper", "vlm"):
         (tmp_path / name).mkdir()
@@ -82,7 +83,7 @@ def test_adapters_reload_in_a_new_process_through_both_loaders(tmp_path, monkeyp
     done = subprocess.run([sys.executable, "-c", RELOAD, tmp_path], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     logits = load_file(tmp_path / "logits")
-    assert len(logits) == 4
+    assert len(logits) == 6
     for key, value in logits.items():
         assert_same(value, expected[key.partition("/")[0]])
 
@@ -114,6 +115,8 @@ def test_a_wrong_base_is_an_error_in_every_loader(vlm, tmp_path):
     with pytest.raises(ValueError, match="other weights"):  # it would be applied twice
         PeftModel.from_pretrained(msgen.load_checkpoint(adapter)[0], adapter)
     other, _ = save_base(tmp_path / "base", seed=1, vlm=vlm)
+    with pytest.raises(ValueError, match="other weights"):
+        other.load_adapter(str(adapter))
     with pytest.raises(ValueError, match="other weights"):
         PeftModel.from_pretrained(other, adapter)
     with pytest.raises(ValueError, match="does not hold the weights"):
