@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import math
 import random
 import re
 from collections import Counter, defaultdict
@@ -38,6 +39,8 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--gqa_validation_ids", default="[01]$")
     parser.add_argument("--max_photos", type=int, help="of COCO, those with the rarest classes first")
     parser.add_argument("--asked_share", type=float, default=1.0, help="of those; the rest only train the Pointer")
+    parser.add_argument("--detected_share", type=float, default=1.0, help="of those too, for the detector")
+    parser.add_argument("--graph_share", type=float, default=1.0, help="of the usual questions on each scene graph")
     parser.add_argument("--donor", default=VLM_DONOR)
     parser.add_argument("--detector", default=DETECTOR, help="an OWL-ViT")
     parser.add_argument("--dtype", default="bfloat16")
@@ -78,7 +81,8 @@ def main() -> None:
     asked = int(args.asked_share * len(coco))
 
     questions: list[Question] = []
-    for scenes, kinds in ((coco[:asked], ON_CLASSES), (named[:asked], ON_CAPTION_NAMES), (graphs, ON_GRAPHS)):
+    on_graphs = {kind: count * args.graph_share for kind, count in ON_GRAPHS.items()}
+    for scenes, kinds in ((coco[:asked], ON_CLASSES), (named[:asked], ON_CAPTION_NAMES), (graphs, on_graphs)):
         vocabulary = Vocabulary(scenes)
         for asker in (Asker(scene, vocabulary, rng) for scene in scenes):
             questions += [question for kind, count in kinds.items() for question in asker.ask(kind, count)]
@@ -99,8 +103,9 @@ def main() -> None:
     known = {*counts, *COLORS, *(word for words in SYNONYMS.values() for word in words)}
     shares = name_shares(graphs, (caption for scene in coco for caption in captions[scene.id]), known)
     detector = Detector(args.detector, list(shares), getattr(torch, args.dtype))
-    seen = [detector(photos[id(scene)]) for scene in tqdm(coco, desc="Detecting", disable=None)]
-    for scene, labelled in zip(coco, detect_things(coco, seen, shares, captions), strict=True):
+    searched = coco[: math.ceil(args.detected_share * len(coco))]
+    seen = [detector(photos[id(scene)]) for scene in tqdm(searched, desc="Detecting", disable=None)]
+    for scene, labelled in zip(searched, detect_things(searched, seen, shares, captions), strict=True):
         photos[id(labelled)] = photos[id(scene)]
         pointed.append(labelled)
     boxes = [question for scene in pointed for question in box_questions(scene, rng)]

@@ -9,14 +9,14 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import make_donor, read_lines
+from helpers import make_donor, read_lines, write_examples
 from PIL import Image
 from torch.testing import assert_close
-from transformers import AutoTokenizer
+from transformers import AutoModelForImageTextToText, AutoTokenizer
 
 from msgen.corpus.boxes import box_questions
 from msgen.corpus.detector import DETECTOR, Detector, detect_things, name_shares
-from msgen.corpus.donor import explain, open_questions
+from msgen.corpus.donor import Donor, Prompt, explain, open_questions
 from msgen.corpus.sentences import caption_questions, ground, nameable, restate, with_caption_names
 from msgen.corpus.varied import Asker, Vocabulary
 from msgen.data.annotations import Scene, Thing
@@ -155,6 +155,26 @@ def test_the_donors_sentence_is_kept_only_where_it_agrees_with_the_answer():
     assert [question.answer for question in kept] == ["sun"]
 
 
+def test_the_donors_replies_are_the_stock_models(tmp_path):
+    write_examples(tmp_path)
+    texts = [(2, "What is next to the cup?", ""), (0, "Is there a dog?", " The"), (2, "What?", ""), (1, "Is it?", "")]
+    prompts = [Prompt(str(tmp_path / f"0-{index}.png"), text, start) for index, text, start in texts]
+    donor, stock = (
+        Donor(make_donor(), tmp_path, torch.float32, 3),
+        AutoModelForImageTextToText.from_pretrained(make_donor()),
+    )
+    tokenizer, expected = donor.processor.tokenizer, []
+    stops = [tokenizer.eos_token_id, *tokenizer.encode(".", add_special_tokens=False)]
+    for photo, text, start in prompts:
+        chat = f"{tokenizer.decode(donor.processor.template.frame.start)}{text}<end_of_utterance>\nAssistant:{start}"
+        ids = tokenizer(chat, add_special_tokens=False, return_tensors="pt").input_ids
+        pixels = donor.processor(photo, "?", return_tensors="pt").pixel_values[:, None]
+        row = stock.generate(ids, pixel_values=pixels, max_new_tokens=150, eos_token_id=stops)[0, ids.shape[1] :]
+        expected.append(tokenizer.decode(row[:-1]).strip() if row[-1] in stops else "")
+    assert any(expected)
+    assert donor.reply(prompts, 150) == expected
+
+
 def test_a_detected_name_goes_to_its_best_photos_and_to_those_whose_captions_use_it():
     graphs = [Scene("", "", 9, 9, {"1": Thing(name, MAN)}) for name in ("sky", "sky", "hat", "dog")]
     shares = name_shares(graphs, ["A kite in the sky.", "The kite is red.", "A lamp."], known={"dog"})
@@ -192,6 +212,8 @@ def test_the_script_leaves_the_validation_photos_out(real_data, tmp_path):
         "questions": real_data / "gqa/val_questions.json",
         "output": tmp_path / "data",
         "max_photos": 20,
+        "detected_share": 0.2,
+        "dtype": "float32",
         "donor": make_donor(),
         "vision_cache_dir": tmp_path / "cache",
     }

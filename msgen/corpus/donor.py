@@ -3,6 +3,7 @@
 Training on them keeps the model able to talk about what no annotation covers.
 """
 
+import itertools
 import random
 import re
 from collections.abc import Iterator, Sequence
@@ -10,8 +11,9 @@ from typing import Any, NamedTuple
 
 import torch
 from tqdm.auto import tqdm
-from transformers import AutoModelForImageTextToText
+from transformers import DynamicCache
 
+from modeling_msgen.reasoner_msgen import MSGeNMemory
 from processing_msgen import Piece, Region
 
 from ..adapters import cast_parameters
@@ -61,41 +63,44 @@ class Prompt(NamedTuple):
 
 
 class Donor:
-    """The stock model, on one tile, through the vision cache that training will read."""
+    """The donor's greedy replies on one tile, through the vision cache that training will read.
+
+    They come from the untrained trunk, whose word logits are the donor's, so prompts on a photo share its prefix.
+    """
 
     def __init__(self, name: str, cache_folder: str, dtype: torch.dtype, batch_size: int = 32) -> None:
-        self.ours, self.processor = from_smolvlm(name)
-        cast_parameters(self.ours.parameters(), dtype)
-        self.cache = VisionCache(cache_folder, self.ours, self.processor)
-        self.stock: Any = AutoModelForImageTextToText.from_pretrained(name, dtype=dtype)
+        self.model, self.processor = from_smolvlm(name)
+        cast_parameters(self.model.parameters(), dtype)
+        self.cache = VisionCache(cache_folder, self.model, self.processor)
         self.batch_size = batch_size
 
-    @torch.no_grad()
     def reply(self, prompts: Sequence[Prompt], max_new_tokens: int) -> list[str]:
         """The first sentence of each reply, without its start. Empty if the limit cut that sentence short."""
-        tokenizer, replies = self.processor.tokenizer, []
-        opening = tokenizer.decode(self.processor.template.frame.start)
-        stops = [tokenizer.eos_token_id, *tokenizer.encode(".", add_special_tokens=False)]
-        for first in tqdm(range(0, len(prompts), self.batch_size), desc="Asking the donor", disable=None):
-            batch = prompts[first : first + self.batch_size]
-            for prompt in batch:
-                self.cache.add(prompt.photo, self.ours)
-            texts = [f"{opening}{p.text}{tokenizer.eos_token}\nAssistant:{p.start}" for p in batch]
-            inputs = tokenizer(texts, padding=True, padding_side="left", add_special_tokens=False, return_tensors="pt")
-            embeds = self.stock.get_input_embeddings()(inputs.input_ids)
-            tokens = self.stock.model.connector(torch.cat([self.cache[prompt.photo] for prompt in batch]))
-            embeds[inputs.input_ids == self.stock.config.image_token_id] = tokens.flatten(0, 1)
-            rows = self.stock.generate(
-                inputs_embeds=embeds,
-                attention_mask=inputs.attention_mask,
-                max_new_tokens=max_new_tokens,
-                eos_token_id=stops,
-                pad_token_id=tokenizer.pad_token_id,
-            )
-            for row in rows.tolist():
-                end = next((index for index, token in enumerate(row) if token in stops), 0)
-                replies.append(str(tokenizer.decode(row[:end])).strip())
-        return replies
+        replies: dict[Prompt, str] = {}
+        batches = list(itertools.batched(sorted(set(prompts)), self.batch_size, strict=False))
+        for batch in tqdm(batches, desc="Asking the donor", disable=None):
+            replies |= zip(batch, self._reply(batch, max_new_tokens), strict=True)
+        return [replies[prompt] for prompt in prompts]
+
+    @torch.no_grad()
+    def _reply(self, prompts: Sequence[Prompt], max_new_tokens: int) -> list[str]:
+        model, tokenizer = self.model, self.processor.tokenizer
+        for prompt in prompts:
+            self.cache.add(prompt.photo, model)
+        texts = [f"{prompt.text}{tokenizer.eos_token}\nAssistant:{prompt.start}" for prompt in prompts]
+        rows = [
+            self.processor.template.frame.start + ids for ids in tokenizer(texts, add_special_tokens=False).input_ids
+        ]
+        inputs = tokenizer.pad({"input_ids": [row[:-1] for row in rows]}, padding_side="right", return_tensors="pt")
+        encoded = model.encoder(**inputs, vision_features=torch.stack([self.cache[prompt.photo] for prompt in prompts]))
+
+        stops = torch.tensor([tokenizer.eos_token_id, *tokenizer.encode(".", add_special_tokens=False)])
+        ids, cache = torch.tensor([row[-1:] for row in rows]), DynamicCache(config=model.config)
+        while ids.shape[1] <= max_new_tokens and not torch.isin(ids[:, 1:], stops).any(1).all():
+            states = model.decoder(model.encoder.embed(ids[:, -1:]), MSGeNMemory(encoded), None, cache)[0]
+            ids = torch.cat([ids, model.lm_head(states).argmax(-1)], dim=1)
+        ends = torch.isin(ids[:, 1:], stops).int().argmax(1)  # zero without a stop
+        return [str(tokenizer.decode(row[:end])).strip() for row, end in zip(ids[:, 1:], ends, strict=True)]
 
 
 def explain(donor: Donor, questions: Sequence[Question], photos: dict[int, str]) -> Iterator[Question]:
