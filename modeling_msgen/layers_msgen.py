@@ -10,7 +10,7 @@ from transformers.models.bart.modeling_bart import eager_attention_forward
 
 from .configuration_msgen import MSGeNConfig
 
-KeyValues = tuple[torch.Tensor, torch.Tensor]
+type KeyValues = tuple[torch.Tensor, torch.Tensor]
 
 
 def padding_bias(attention_mask: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

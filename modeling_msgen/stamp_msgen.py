@@ -7,7 +7,7 @@ among them, every loader that calls `load_state_dict` shows the model what the a
 import json
 from collections.abc import Collection
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 import safetensors.torch
 import torch
@@ -42,7 +42,7 @@ class Stamp:
         return _as_tensor(safetensors.torch.save({**tensors, "text": _as_tensor(text.encode())}))
 
     @classmethod
-    def unpack(cls, packed: torch.Tensor) -> "Stamp":
+    def unpack(cls, packed: torch.Tensor) -> Self:
         tensors = safetensors.torch.load(packed.cpu().numpy().tobytes())
         stamp = cls(**json.loads(tensors.pop("text").numpy().tobytes()))
         for key, value in tensors.items():

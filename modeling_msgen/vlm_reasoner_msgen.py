@@ -16,6 +16,29 @@ from .reasoner_msgen import MSGeNMemory
 CACHE_ARGUMENT = "cache" if "cache" in inspect.signature(LlamaModel.forward).parameters else "past_key_values"
 
 
+class _PrefixTree:
+    """Merges what consecutive rows begin with, such as the photo of several questions or the prompt of several beams.
+
+    Attributes:
+        is_first: The tokens that are neither padding nor shared with the row above, (rows, length).
+        nodes: The number, among those, that stands for each token, (rows, length).
+    """
+
+    def __init__(self, embeds: torch.Tensor, mask: torch.Tensor) -> None:
+        same = (embeds[1:] == embeds[:-1]).all(-1) & (mask[1:] == mask[:-1])
+        self.mask = mask
+        self.is_first = mask & ~nn.functional.pad(same.cummin(1).values, (0, 0, 1, 0))
+        numbers = self.is_first.flatten().cumsum(0).view_as(mask) - 1
+        self.nodes = (numbers * self.is_first).cummax(0).values
+
+    def ancestry(self) -> torch.Tensor:
+        """(nodes, nodes): each attends to the earlier nodes of the row that it first stands in."""
+        rows = self.is_first.nonzero()[:, 0]
+        members = self.mask.new_zeros(len(self.mask), len(rows))
+        members[self.mask.nonzero()[:, 0], self.nodes[self.mask]] = True
+        return members[rows].tril()
+
+
 class MSGeNVLMReasoner(MSGeNPreTrainedModel):
     def __init__(self, config: MSGeNConfig) -> None:
         super().__init__(config)
@@ -59,7 +82,7 @@ class MSGeNVLMReasoner(MSGeNPreTrainedModel):
         kwargs[CACHE_ARGUMENT] = cache
         return self.model(inputs_embeds=embeds, attention_mask=mask, position_ids=positions, use_cache=False, **kwargs)
 
-    def _run_tree(self, tree: "_PrefixTree", embeds: torch.Tensor, positions: torch.Tensor, cache: Any) -> Any:
+    def _run_tree(self, tree: _PrefixTree, embeds: torch.Tensor, positions: torch.Tensor, cache: Any) -> Any:
         """Run each distinct token once, all in one sequence, and hand every row its states, keys and values."""
         shared: Any = None if cache is None else DynamicCache(config=self.model.config)
         bias = torch.where(tree.ancestry(), 0.0, -torch.inf).to(embeds.dtype)[None, None]
@@ -71,26 +94,3 @@ class MSGeNVLMReasoner(MSGeNPreTrainedModel):
     def _cost(self, rows: int, length: int) -> int:
         """Attention equals a layer's other arithmetic at a length of about five times its width."""
         return rows * length * (length + 5 * self.config.d_model)
-
-
-class _PrefixTree:
-    """Merges what consecutive rows begin with, such as the photo of several questions or the prompt of several beams.
-
-    Attributes:
-        is_first: The tokens that are neither padding nor shared with the row above, (rows, length).
-        nodes: The number, among those, that stands for each token, (rows, length).
-    """
-
-    def __init__(self, embeds: torch.Tensor, mask: torch.Tensor) -> None:
-        same = (embeds[1:] == embeds[:-1]).all(-1) & (mask[1:] == mask[:-1])
-        self.mask = mask
-        self.is_first = mask & ~nn.functional.pad(same.cummin(1).values, (0, 0, 1, 0))
-        numbers = self.is_first.flatten().cumsum(0).view_as(mask) - 1
-        self.nodes = (numbers * self.is_first).cummax(0).values
-
-    def ancestry(self) -> torch.Tensor:
-        """(nodes, nodes): each attends to the earlier nodes of the row that it first stands in."""
-        rows = self.is_first.nonzero()[:, 0]
-        members = self.mask.new_zeros(len(self.mask), len(rows))
-        members[self.mask.nonzero()[:, 0], self.nodes[self.mask]] = True
-        return members[rows].tril()

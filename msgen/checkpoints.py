@@ -22,7 +22,7 @@ DEFAULT, DEFAULT_FOLDER = "default", Path(__file__).with_name("default")
 # Settings that trained weights do not depend on, or that further training can adapt them to.
 ADJUSTABLE = {"order", "use_box_labels", "direct_task", *TRAINING_SETTINGS}
 
-Name = str | os.PathLike[str]
+type Name = str | os.PathLike[str]
 
 
 def load_checkpoint(

@@ -15,7 +15,7 @@ from .data.records import first_reference, references
 PALETTE = ("#0072b2", "#d55e00", "#008a63", "#b0369b", "#8a6d00", "#5a3fc0", "#c1121f", "#00798c")
 INK, FAINT = "#1a1a1a", "#666666"
 SIDES = (480, 1024)  # the photo's longer side is brought into this range
-Run = tuple[str, str]  # text and its colour
+type Run = tuple[str, str]  # text and its colour
 
 
 def draw(image: PhotoInput, result: Mapping[str, Any], question: str | None = None) -> Image.Image:

@@ -12,8 +12,7 @@ RESULT_FIELDS = ("answer", "explanation", "score", "regions", "error")
 
 def predict(vqa: ExplainedVQAPipeline, records: Iterable[Record], batch_size: int, **options: Any) -> Iterator[Record]:
     """Yield each record with the model's result in place of its references, or with `error` if its row failed."""
-    records = iter(records)
-    while batch := list(itertools.islice(records, batch_size)):
+    for batch in map(list, itertools.batched(records, batch_size, strict=False)):
         for record, result in zip(batch, _answer(vqa, batch, options), strict=True):
             yield {**{name: value for name, value in record.items() if name not in RESULT_FIELDS}, **result}
 

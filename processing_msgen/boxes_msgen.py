@@ -3,8 +3,8 @@
 import math
 from collections.abc import Sequence
 
-Box = tuple[float, float, float, float]  # x1, y1, x2, y2
-Size = tuple[int, int]  # height, width
+type Box = tuple[float, float, float, float]  # x1, y1, x2, y2
+type Size = tuple[int, int]  # height, width
 # A box may pass the photo's edge by this share of the side. More than that is another frame or scale.
 OVERSHOOT = 0.1
 

@@ -14,7 +14,7 @@ from transformers.image_utils import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 
 from .boxes_msgen import Size
 
-PhotoInput = str | os.PathLike[str] | bytes | Image.Image | np.ndarray
+type PhotoInput = str | os.PathLike[str] | bytes | Image.Image | np.ndarray
 
 
 def load_photo(source: PhotoInput) -> Image.Image:

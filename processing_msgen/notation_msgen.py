@@ -18,7 +18,7 @@ class Region(NamedTuple):
     box: Box
 
 
-Piece = str | Region
+type Piece = str | Region
 
 _ESCAPE = re.compile(r"\\([\[\]\\])")
 # Escapes match first, so an escaped bracket never opens a region. Parentheses hold a box if they start with a number.

@@ -32,12 +32,12 @@ LAST = ["--resume_from_checkpoint", "last"]
 
 @pytest.fixture
 def command(checkpoint, tmp_path):
-    """Of a finished run in `run`. One record has only an answer, and photos are read by a worker."""
+    """Of a finished run in `run`. One record has only an answer."""
     path = write_examples(tmp_path)
     path.write_text(path.read_text().replace('"there is no dog"', "null"))
     flags = ["train", "--model_name_or_path", str(checkpoint), "--train_file", str(path), "--use_cpu", "--use_peft"]
     flags += ["--max_steps", "7", "--save_steps", "2", "--per_device_train_batch_size", "1"]
-    flags += ["--dataloader_num_workers", "1", "--config_overrides", "dropout=0.1", "--output_dir"]
+    flags += ["--config_overrides", "dropout=0.1", "--output_dir"]
     assert main([*flags, str(tmp_path / "run")]) == 0
     return flags
 

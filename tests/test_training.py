@@ -143,6 +143,13 @@ def test_evaluating_a_checkpoint_changes_no_weights(checkpoint, tmp_path):
     assert {path.name for path in (tmp_path / "scores").iterdir()} == {"eval_results.json", "all_results.json"}
 
 
+def test_a_worker_gives_the_same_batches(recipe, tmp_path):
+    for workers in "01":
+        flags = ["--max_steps", "1", "--dataloader_num_workers", workers, "--output_dir", str(tmp_path / workers)]
+        assert main(["train", recipe, *flags]) == 0
+    assert_close(*(load_file(tmp_path / workers / "model.safetensors") for workers in "01"))
+
+
 def test_an_edited_file_is_read_again(tmp_path):
     path = write_examples(tmp_path)
     assert load_record_files([str(path)])[0]["answer"] == ["spoon"]

@@ -41,7 +41,7 @@ QUERIES = {
     "shape": ("What shape {be} {it}?", "What is the shape of {it}?"),
     "pose": ("What {be} {it} doing?",),
 }
-Built = Iterator[tuple[str, str, list[Piece]]]  # question, answer, explanation
+type Built = Iterator[tuple[str, str, list[Piece]]]  # question, answer, explanation
 
 
 class Vocabulary:

@@ -8,7 +8,7 @@ from typing import Any
 
 from processing_msgen import parse_notation
 
-Record = dict[str, Any]
+type Record = dict[str, Any]
 
 
 def read_records(path: str | os.PathLike[str], require_answer: bool = False) -> Iterator[Record]:

@@ -66,7 +66,9 @@ def sample_scene(rng: random.Random) -> list[Shape]:
             boxes.append((x, y, x + side, y + side))
         elif rng.random() < 0.02:  # the earlier shapes may have left no room
             boxes.clear()
-    return list(map(Shape, rng.sample(KINDS, count), rng.sample(list(COLOURS), count), boxes))
+    return [
+        Shape(*parts) for parts in zip(rng.sample(KINDS, count), rng.sample(list(COLOURS), count), boxes, strict=True)
+    ]
 
 
 def draw_scene(shapes: list[Shape]) -> Image.Image:

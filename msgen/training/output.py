@@ -5,7 +5,7 @@ import os
 import re
 import shutil
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -84,7 +84,6 @@ def _checkpoints(folder: Path) -> list[Path]:
 
 def _is_whole(checkpoint: Path) -> bool:
     """Trainer writes its state last."""
-    try:
+    with suppress(FileNotFoundError, ValueError):
         return bool(json.loads((checkpoint / TRAINER_STATE_NAME).read_bytes()))
-    except (FileNotFoundError, ValueError):
-        return False
+    return False
