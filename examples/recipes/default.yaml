@@ -8,13 +8,13 @@ vlm_name_or_path: HuggingFaceTB/SmolVLM-500M-Instruct
 use_peft: true
 lora_r: 16
 
-pointer_epochs: 3
+pointer_epochs: 4
 pointer_learning_rate: 2.0e-3
 
 num_train_epochs: 1
 questions_per_photo: 8
 per_device_train_batch_size: 2
-learning_rate: 3.0e-4
+learning_rate: 4.0e-4
 new_parameters_learning_rate: 1.0e-3
 warmup_steps: 0.04
 weight_decay: 0.05
@@ -22,5 +22,5 @@ direct_task_ratio: 0.1
 bf16: true
 use_cpu: true
 logging_steps: 25
-save_steps: 100
+save_steps: 50
 save_total_limit: 1
