@@ -27,7 +27,7 @@ setup(
         "safetensors",
         "scipy",
         "tokenizers",
-        "torch>=2.11",
+        "torch>=2.16",
         "tqdm",
         "transformers>=5.17,<6",
     ],

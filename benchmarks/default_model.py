@@ -18,6 +18,7 @@ import msgen
 from msgen.corpus.donor import BRIEF, Donor, Prompt
 from msgen.corpus.sentences import mentions
 from msgen.data.records import Record, read_records, write_records
+from msgen.hardware import fastest_dtype
 from msgen.metrics import box_iou, is_correct
 from processing_msgen import find_regions, parse_notation, photo_size
 
@@ -82,7 +83,7 @@ def main() -> None:
     parser.add_argument("--photo_ids", default="^n|[01]$", help="the questions' photos; by default, those held out")
     parser.add_argument("--records", type=Path, nargs="*", default=[])
     parser.add_argument("--direct", action="store_true")
-    parser.add_argument("--dtype", default="bfloat16")
+    parser.add_argument("--dtype", default=str(fastest_dtype(use_cpu=True)).removeprefix("torch."))
     parser.add_argument("--vision_cache_dir", default="runs/vision-cache", help="for the donor")
     parser.add_argument("--output", type=Path, help="keep the predictions here")
     args = parser.parse_args()

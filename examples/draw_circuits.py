@@ -15,7 +15,7 @@ from processing_msgen import Region, format_notation
 SIZE = 448
 COLOURS = {"red": "#d62020", "green": "#189038", "blue": "#2050dc"}
 # Strokes as x, y, x, y, ..., along a wire that ends at x = -1 and x = 1.
-SYMBOLS = {
+SYMBOLS: dict[str, list[list[float]]] = {
     "resistor": [[-1, 0, -0.75, -0.5, -0.45, 0.5, -0.15, -0.5, 0.15, 0.5, 0.45, -0.5, 0.75, 0.5, 1, 0]],
     "capacitor": [[-1, 0, -0.2, 0], [-0.2, -0.8, -0.2, 0.8], [0.2, -0.8, 0.2, 0.8], [0.2, 0, 1, 0]],
     "diode": [[-1, 0, -0.5, 0], [-0.5, -0.7, 0.5, 0, -0.5, 0.7, -0.5, -0.7], [0.5, -0.7, 0.5, 0.7], [0.5, 0, 1, 0]],

@@ -21,6 +21,7 @@ from msgen.data.annotations import Scene, read_scenes
 from msgen.data.prepare import find_photos, question_record
 from msgen.data.questions import Question
 from msgen.data.records import write_records
+from msgen.hardware import fastest_dtype
 from msgen.smolvlm import VLM_DONOR
 
 # Questions of each kind on a photo. Scene graphs support more kinds, and there are usually fewer of them.
@@ -43,7 +44,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--graph_share", type=float, default=1.0, help="of the usual questions on each scene graph")
     parser.add_argument("--donor", default=VLM_DONOR)
     parser.add_argument("--detector", default=DETECTOR, help="an OWL-ViT")
-    parser.add_argument("--dtype", default="bfloat16")
+    parser.add_argument("--dtype", default=str(fastest_dtype(use_cpu=True)).removeprefix("torch."))
     parser.add_argument("--vision_cache_dir", default="runs/vision-cache")
     parser.add_argument("--seed", type=int, default=0)
     return parser.parse_args()

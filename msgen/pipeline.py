@@ -41,7 +41,7 @@ class ExplainedVQAPipeline(Pipeline):
         self.model.save_pretrained(save_directory, **kwargs)
         self.processor.save_pretrained(save_directory)
 
-    def push_to_hub(self, repo_id: str, **kwargs: Any) -> Any:  # type: ignore[override]
+    def push_to_hub(self, repo_id: str, **kwargs: Any) -> Any:
         """Upload that checkpoint, with the options of the model's `push_to_hub`."""
         model: Any = self.model
         with tempfile.TemporaryDirectory() as folder:

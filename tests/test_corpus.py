@@ -213,7 +213,6 @@ def test_the_script_leaves_the_validation_photos_out(real_data, tmp_path):
         "output": tmp_path / "data",
         "max_photos": 20,
         "detected_share": 0.2,
-        "dtype": "float32",
         "donor": make_donor(),
         "vision_cache_dir": tmp_path / "cache",
     }

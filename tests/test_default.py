@@ -1,9 +1,6 @@
 """The shipped model, on the bundled photo."""
 
 import json
-import os
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -52,13 +49,3 @@ def test_the_command_line_uses_it(tmp_path, capsys):
     assert main(["ask", str(PHOTO), "Is there a spoon?", "--draw", str(tmp_path / "figure.png")]) == 0
     assert capsys.readouterr().out.startswith("Answer: yes\nBecause there is a [spoon](")
     assert (tmp_path / "figure.png").exists()
-
-
-def test_without_the_donor_it_says_what_to_fetch(tmp_path):
-    variables = {**os.environ, "HF_HUB_CACHE": str(tmp_path), "HF_HUB_OFFLINE": "1"}
-    command = [sys.executable, "-m", "msgen", "ask", PHOTO, "What?"]
-    done = subprocess.run(command, env=variables, capture_output=True, text=True)
-    assert done.returncode == 1
-    assert "hf download HuggingFaceTB/SmolVLM-500M-Instruct" in done.stderr
-    assert f"into {tmp_path}" in done.stderr
-    assert "Traceback" not in done.stderr

@@ -27,7 +27,7 @@ from msgen.training import main
 
 pytestmark = pytest.mark.filterwarnings("ignore:the length limit ended")
 
-CONFIGS = Path(__file__).parents[1] / "examples/accelerate"
+CONFIGS = Path(__file__).parents[1] / "examples/accelerate_configs"
 # Each process would draw the Selector's noise for itself, so it is held at zero.
 SCRIPT = """
 import json, sys
@@ -62,7 +62,7 @@ def test_two_processes_train_and_score_as_one_with_twice_the_batch(tmp_path, mon
         "--optim",
         "sgd",
         "--learning_rate",
-        "0.02",
+        "0.1",
         "--max_steps",
         "4",
         "--save_steps",

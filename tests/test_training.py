@@ -185,6 +185,14 @@ def test_recipes_are_read_as_people_write_them(tmp_path):
     assert (args.learning_rate, args.save_strategy, settings) == (1e-4, "no", {"dropout": 0.05})
 
 
+@pytest.mark.parametrize("is_native", [False, True])
+def test_a_recipe_can_leave_bf16_to_the_processor(is_native, tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx2": True, "avx512_bf16": is_native})
+    (path := tmp_path / "recipe.yaml").write_text("bf16: auto\nuse_cpu: true\n")
+    assert parse_arguments([str(path)])[3].bf16 == is_native
+    assert not parse_arguments([str(path), "--bf16", "false"])[3].bf16
+
+
 def test_frozen_statistics_survive_a_forward_pass_of_a_new_model():
     built, processor = make_model()
     model = type(built)(built.config)

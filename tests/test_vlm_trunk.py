@@ -115,7 +115,7 @@ def test_the_pointers_grid_joins_the_tiles_in_their_places():
     features = torch.randn(1, 5, 64, 24)
     moved = features.clone()
     moved[0, 1, 2 * 8 + 5] = torch.randn(24)  # the top right tile, row 2, column 5
-    change = (vision(moved)[1] - vision(features)[1]).norm(dim=-1)
+    change = (vision(moved, True)[1] - vision(features, True)[1]).norm(dim=-1)
     assert divmod(change.argmax().item(), 16) == (2, 13)
 
 

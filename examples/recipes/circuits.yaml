@@ -11,5 +11,5 @@ vision_cache_dir: runs/vision-cache
 questions_per_photo: 8
 per_device_train_batch_size: 2
 per_device_eval_batch_size: 24
-bf16: true
+bf16: auto
 use_cpu: true

@@ -19,7 +19,7 @@ new_parameters_learning_rate: 1.0e-3
 warmup_steps: 0.04
 weight_decay: 0.05
 direct_task_ratio: 0.1
-bf16: true
+bf16: auto
 use_cpu: true
 logging_steps: 25
 save_steps: 50

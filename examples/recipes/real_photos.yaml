@@ -18,7 +18,7 @@ learning_rate: 1.5e-4
 new_parameters_learning_rate: 5.0e-4
 warmup_steps: 0.06
 weight_decay: 0.01
-bf16: true
+bf16: auto
 use_cpu: true
 max_eval_samples: 128
 generation_max_length: 64

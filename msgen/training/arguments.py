@@ -2,16 +2,19 @@
 
 import os
 import re
+from argparse import Namespace
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import torch
 import yaml
 from transformers import HfArgumentParser, Seq2SeqTrainingArguments
 
 from ..adapters import LORA_LEARNING_RATE, LORA_RANK
 from ..building import TEXT_DONOR, VISION_DONOR
+from ..hardware import fastest_dtype
 
 
 class _Loader(yaml.SafeLoader):
@@ -100,6 +103,9 @@ def parse_arguments(
         if isinstance(recipe.get(name), str):
             recipe[name] = [recipe[name]]
     recipe |= {name: "no" for name, value in recipe.items() if name.endswith("_strategy") and value is False}  # in YAML
+    if recipe.get("bf16") == "auto":
+        flags, _ = parser.parse_known_args(argv, Namespace(use_cpu=recipe.get("use_cpu")))
+        recipe["bf16"] = fastest_dtype(flags.use_cpu) == torch.bfloat16
     parser.set_defaults(**{"learning_rate": None, "dataloader_num_workers": -1, **recipe})
     model_args, data_args, training_args = parser.parse_args_into_dataclasses(list(argv), look_for_args_file=False)
     if training_args.learning_rate is None:
