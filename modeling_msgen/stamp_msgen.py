@@ -87,8 +87,8 @@ class MSGeNStampHolder(nn.Module):
             destination[prefix + STAMP_KEY] = self.get_extra_state()
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any) -> None:
-        if prefix + STAMP_KEY in state_dict:
-            self.set_extra_state(state_dict[prefix + STAMP_KEY])
+        if isinstance(state := state_dict.get(prefix + STAMP_KEY), torch.Tensor):  # FSDP may put a placeholder there
+            self.set_extra_state(state)
 
 
 def sample_weights(model: nn.Module, skipped: Collection[str]) -> dict[str, torch.Tensor]:
@@ -103,7 +103,7 @@ def sample_weights(model: nn.Module, skipped: Collection[str]) -> dict[str, torc
 
 def refuse_other_base(model: Any, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
     """A hook that runs before `load_state_dict`."""
-    for key in (key for key in state_dict if key.startswith(f"{prefix}stamp.")):
+    for key in (key for key in state_dict if key.startswith(f"{prefix}stamp.") and torch.is_tensor(state_dict[key])):
         stamp, advice = Stamp.unpack(state_dict[key]), "msgen.load_checkpoint(adapter) finds the right base"
         if not stamp.fits_weights(model):
             raise ValueError(f"the adapter was trained on other weights than this model's; {advice}")

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.distributed.fsdp import FSDPModule
 from transformers import EvalPrediction, Seq2SeqTrainer, Trainer, TrainerCallback
 from transformers.trainer import TRAINING_ARGS_NAME
 from transformers.trainer_utils import HubStrategy
@@ -98,6 +99,11 @@ class MSGeNTrainer(Seq2SeqTrainer, CarefulTrainer):
             return (publish_adapter if hasattr(self.model, "peft_config") else publish)(Path(folder), **options)
 
     def prediction_step(self, *args: Any, **kwargs: Any) -> Any:
+        # Generation reads the word tables only when some row needs them, so processes could not gather them in step.
+        for table in (self.model.get_input_embeddings(), self.model.get_output_embeddings()):
+            if isinstance(table, FSDPModule):
+                table.set_reshard_after_forward(False)
+                table.unshard()
         # Accelerate wraps only the outermost forward, which generate() goes around.
         with self.accelerator.autocast():
             return super().prediction_step(*args, **kwargs)
