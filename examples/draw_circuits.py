@@ -70,7 +70,7 @@ def main() -> None:
     (folder / "images").mkdir(parents=True)
     train, test = (
         [record for index in indices for record in draw_circuit(folder / f"images/{index}.png", rng)]
-        for indices in (range(120), range(120, 170))
+        for indices in (range(100), range(100, 140))
     )
     write_records(folder / "train.jsonl", train)
     write_records(folder / "answers.jsonl", ({**record, "explanation": None} for record in train))
