@@ -28,13 +28,15 @@ runs/shapes/model.safetensors: | runs/shapes-data/test.jsonl $(INSTALLED)
 test: $(INSTALLED)
 	$(BIN)/pytest
 
-# Generation and loading on the oldest supported Transformers, whose cache argument has another name.
+# Generation and loading on the oldest Transformers that a checkpoint's own code supports. Its cache argument has another
+# name, and its argument parser fails on Python 3.15, which is why the package asks for a newer one.
 # The newer huggingface_hub announces a pytest plug-in that the older one lacks.
 test-oldest: $(INSTALLED)
 	$(BIN)/pip install --quiet --upgrade --no-deps --target $(OLDEST) --requirement .ci/oldest.txt
 	PYTHONPATH=$(CURDIR)/$(OLDEST) $(BIN)/python -c 'import transformers; assert transformers.__version__ == "5.17.0"'
 	PYTHONPATH=$(CURDIR)/$(OLDEST) PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(BIN)/pytest \
-		tests/test_adapters.py tests/test_generation.py tests/test_loading.py tests/test_pipeline.py
+		tests/test_generation.py tests/test_loading.py tests/test_pipeline.py \
+		tests/test_adapters.py::test_adapters_reload_in_a_new_process_through_every_loader
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -29,7 +29,7 @@ setup(
         "tokenizers",
         "torch>=2.16",
         "tqdm",
-        "transformers>=5.17,<6",
+        "transformers>=5.27,<6",
     ],
     extras_require={"dev": ["hypothesis", "mypy", "pytest", "ruff", "types-PyYAML", "types-tqdm"]},
     entry_points={"console_scripts": ["msgen = msgen_cli:main"]},

@@ -77,6 +77,7 @@ def train_pointer(model: Any, collator: MSGeNCollator, records: Dataset, args: M
         learning_rate=args.pointer_learning_rate,
         gradient_accumulation_steps=1,
         gradient_checkpointing=False,
+        activation_checkpointing=False,  # its newer name
         eval_strategy="no",
         save_strategy="epoch",
         load_best_model_at_end=False,
