@@ -20,7 +20,7 @@ ADDITIONS: dict[str, tuple[Any, Any, Any]] = {
 # An adapter fits its base whatever these are.
 TRAINING_SETTINGS = {
     *("freeze_batch_norm", "dropout", "attention_dropout", "gumbel_temperature", "label_smoothing", "use_cache"),
-    *("word_loss_weight", "coordinate_loss_weight", "attention_loss_weight", "coordinate_smoothing"),
+    *("word_loss_weight", "coordinate_loss_weight", "attention_loss_weight", "coordinate_smoothing", "box_voting"),
 }
 
 MAX_TILES_PER_SIDE = 6  # SmolVLM has tokens for no more rows and columns
@@ -66,6 +66,7 @@ class MSGeNConfig(PreTrainedConfig):
         use_box_proposals: Or take them from a mixture of boxes, one proposed by each patch.
         residual_heads: The Speaker and the Pointer add to the reasoning state, starting from zero.
         coordinate_smoothing: In generation, blur each coordinate's distribution by this share of its own spread.
+        box_voting: In generation, box proposals vote for the box with the best expected IoU.
         template_token_ids, special_token_ids, blank_token_ids: What generation needs to know about the tokenizer.
     """
 
@@ -119,6 +120,7 @@ class MSGeNConfig(PreTrainedConfig):
     use_box_proposals: bool | None = None
     residual_heads: bool | None = None
     coordinate_smoothing: float | int | None = None
+    box_voting: bool = True
 
     template_token_ids: Any = None
     special_token_ids: Any = None

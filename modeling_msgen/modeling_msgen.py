@@ -168,9 +168,8 @@ class MSGeNForExplainedVQA(MSGeNPreTrainedModel, GenerationMixin):
         if self.proposer is not None:  # too costly for every position
             steps = pi < 0.5 if labels is None else labels >= self.config.coordinate_token_id
             requests = find_requests(self.config, ids, steps, self.encoder.embed)
-            proposals, proposed = self._propose(
-                requests, pointing.features[requests.rows, requests.starts], encoded, ids
-            )
+            proposals = self._propose(requests, pointing.features[requests.rows, requests.starts], encoded, ids)
+            proposed = self._step_logits(proposals, requests)
             prior = proposed.new_zeros(*steps.shape, self.config.num_bins).index_put((steps,), proposed)
         pi = pi[..., None]
         features = pi * features + (1 - pi) * pointing.features
@@ -197,19 +196,21 @@ class MSGeNForExplainedVQA(MSGeNPreTrainedModel, GenerationMixin):
                 steps = nn.functional.pad(point[:, None], (step.ids.shape[1] - 1, 0))
                 requests = find_requests(self.config, step.ids, steps, self.encoder.embed)
                 features = step.recall(pointing.features, requests.rows, requests.starts)
-                logits[point, first:] += self._propose(requests, features, encoded, step.ids)[1]
+                proposals = self._propose(requests, features, encoded, step.ids)
+                proposals = proposals.voted() if self.config.box_voting else proposals
+                logits[point, first:] += self._step_logits(proposals, requests)
         if self.config.coordinate_smoothing and point.any():
             logits[point, first:] = smooth_bins(logits[point, first:], self.config.coordinate_smoothing)
         return step.constrain(logits)
 
-    def _propose(
-        self, requests: BoxRequests, features: torch.Tensor, encoded: Any, ids: torch.Tensor
-    ) -> tuple[Proposals, torch.Tensor]:
-        """The proposals for each box, and the coordinate logits at each of the steps, (steps, bins)."""
+    def _propose(self, requests: BoxRequests, features: torch.Tensor, encoded: Any, ids: torch.Tensor) -> Proposals:
         assert self.proposer is not None
         photos = requests.rows * len(encoded.patch_features) // len(ids)
-        proposals = self.proposer(encoded.patch_features, photos, requests, encoded.asked[photos], features)
-        return proposals, proposals.logits(requests.bins, self.config.num_bins)[requests.step_box, requests.step_edge]
+        return self.proposer(encoded.patch_features, photos, requests, encoded.asked[photos], features)
+
+    def _step_logits(self, proposals: Proposals, requests: BoxRequests) -> torch.Tensor:
+        """(steps, bins)"""
+        return proposals.logits(requests.bins, self.config.num_bins)[requests.step_box, requests.step_edge]
 
     def _word_logits(self, features: torch.Tensor) -> torch.Tensor:
         return torch.cat([self.lm_head(features), self.marker_head(features)], dim=-1)

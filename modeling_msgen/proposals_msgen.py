@@ -15,6 +15,10 @@ from .configuration_msgen import MSGeNConfig
 from .coordinates_msgen import box_table, cell_centres, covered_cells, log_bump
 from .heads_msgen import MSGeNZeroLinear
 
+VOTERS = 256  # a large object spreads its weight over hundreds of patches
+VOTE_SHARPNESS = 8.0
+VOTED_SPREAD = 0.002
+
 
 class BoxRequests(NamedTuple):
     """The boxes that some steps are writing, each once, and what was known when each began."""
@@ -73,14 +77,41 @@ class Proposals(NamedTuple):
         return log_bump((bins[:, None] + 0.5) / num_bins, self.edges, self.spreads) - self.spreads.log()
 
     @torch.no_grad()  # the loss has the same likelihood in closed form, without a term for every bin
-    def logits(self, bins: torch.Tensor, num_bins: int, limit: int = 32) -> torch.Tensor:
+    def logits(self, bins: torch.Tensor, num_bins: int, limit: int = 96) -> torch.Tensor:
         """Each edge given those before it in `bins`, from the best `limit` patches: (boxes, 4) -> (boxes, 4, bins)."""
-        scores, best = self.scores.topk(min(limit, self.scores.shape[1]))
-        edges, spreads = (values.take_along_dim(best[..., None], 1) for values in self[1:])
+        scores, edges, spreads = self._best(limit)
         bumps = log_bump(cell_centres(num_bins, bins.device), edges[..., None], spreads[..., None]).log_softmax(-1)
         agreement = bumps.take_along_dim(bins[:, None, :, None], -1)[..., 0]
         weights = (scores[..., None] + agreement.cumsum(-1) - agreement).log_softmax(1)
         return (weights[..., None] + bumps).logsumexp(1) + math.log(num_bins)
+
+    def voted(self) -> Proposals:
+        """For search. Each box is scored by its expected IoU, and moved to the mean of those that overlap it.
+
+        The mixture's own peak is wherever a patch is surest, which is on a small object or on a part of a large one.
+        """
+        scores, edges, spreads = self._best(VOTERS)
+        edges = edges.clamp(0, 1)
+        overlaps = _pairwise_iou(edges)
+        support = overlaps * scores.softmax(-1)[:, None]  # (boxes, proposals, voters)
+        votes, precisions = (support * overlaps).clamp(min=1e-30), spreads**-2
+        with torch.autocast(edges.device.type, enabled=False):  # half precision cannot tell neighbouring bins apart
+            moved = (votes @ (precisions * edges)) / (votes @ precisions)
+        expected = support.sum(-1).clamp(min=1e-30)
+        return Proposals(VOTE_SHARPNESS * expected.log(), moved, torch.full_like(spreads, VOTED_SPREAD))
+
+    def _best(self, limit: int) -> Proposals:
+        scores, best = self.scores.topk(min(limit, self.scores.shape[1]))
+        return Proposals(scores, *(values.take_along_dim(best[..., None], 1) for values in self[1:]))
+
+
+def _pairwise_iou(edges: torch.Tensor) -> torch.Tensor:
+    """(..., n, 4) -> (..., n, n)"""
+    low, high = edges.mT[..., :2, :], edges.mT[..., 2:, :]
+    sides = torch.minimum(high[..., None], high[..., None, :]) - torch.maximum(low[..., None], low[..., None, :])
+    shared = sides.clamp(min=0).prod(-3)
+    areas = shared.diagonal(dim1=-2, dim2=-1)
+    return shared / (areas[..., None] + areas[..., None, :] - shared).clamp(min=1e-12)
 
 
 class MSGeNConvolutions(nn.ModuleList):

@@ -1,5 +1,6 @@
 """Box proposals, against plain loops."""
 
+import numpy as np
 import pytest
 import torch
 from helpers import VARIANTS, make_batch, make_model
@@ -7,7 +8,8 @@ from scipy import stats
 from torch.testing import assert_close
 
 from modeling_msgen.loss_msgen import proposal_loss
-from modeling_msgen.proposals_msgen import Proposals, find_requests
+from modeling_msgen.proposals_msgen import VOTE_SHARPNESS, Proposals, find_requests
+from msgen.metrics import box_iou
 
 
 def test_the_logits_are_a_mixture_of_whole_boxes():
@@ -29,6 +31,44 @@ def test_the_first_edge_settles_which_of_two_objects_the_box_is_for():
     proposals = Proposals(torch.tensor([[0.5, 0.0]]), (boxes + 0.5) / 1000, torch.full((1, 2, 4), 0.01))
     for box in boxes[0]:
         assert proposals.logits(box[None], 1000)[0].argmax(-1).tolist() == [100, *box[1:].tolist()]
+
+
+def greedy_box(proposals):
+    bins = torch.zeros(1, 4, dtype=torch.long)
+    for edge in range(4):
+        bins[:, edge] = proposals.logits(bins, 1000)[:, edge].argmax(-1)
+    return bins[0].tolist()
+
+
+def test_many_unsure_patches_outvote_a_sure_one():
+    torch.manual_seed(0)
+    whole, part = torch.tensor([0.1, 0.2, 0.9, 0.8]), torch.tensor([0.7, 0.3, 0.8, 0.4])
+    edges = torch.cat([part[None], whole + 0.03 * torch.randn(200, 4)])[None]
+    scores = torch.tensor([[0.3] + [0.7 / 200] * 200]).log()
+    proposals = Proposals(scores, edges, torch.tensor([0.005] + [0.05] * 200)[None, :, None].expand(1, -1, 4))
+    assert greedy_box(proposals) == pytest.approx((1000 * part).tolist(), abs=2)
+    assert greedy_box(proposals.voted()) == pytest.approx((1000 * whole).tolist(), abs=20)
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+def test_voting_against_a_plain_loop(autocast):
+    torch.manual_seed(0)
+    corners = 0.5 * torch.rand(1, 7, 2)
+    edges = torch.cat([corners, corners + 0.1 + 0.4 * torch.rand(1, 7, 2)], dim=-1)
+    proposals = Proposals(-torch.arange(7.0)[None] / 3, edges, 0.01 + 0.1 * torch.rand(1, 7, 4))
+    with torch.autocast("cpu", enabled=autocast):
+        voted = proposals.voted()
+    chances = proposals.scores[0].softmax(0).numpy()
+    for index, overlaps in enumerate(box_iou(edges[0].tolist(), edges[0].tolist())):
+        weights = (chances * overlaps**2)[:, None] / proposals.spreads[0].numpy() ** 2
+        assert voted.edges[0, index].tolist() == pytest.approx(np.average(edges[0], 0, weights), abs=1e-5)
+        assert (voted.scores[0, index] / VOTE_SHARPNESS).exp().item() == pytest.approx(chances @ overlaps, abs=1e-5)
+
+
+def test_voting_survives_proposals_without_area():
+    edges = torch.tensor([[[0.6, 0.6, 0.4, 0.4], [1.2, 1.2, 1.5, 1.5], [0.1, 0.1, 0.3, 0.3]]]) + 0.0005
+    proposals = Proposals(torch.tensor([[5.0, 5.0, 0.0]]), edges, torch.full((1, 3, 4), 0.01))
+    assert greedy_box(proposals.voted()) == [100, 100, 300, 300]
 
 
 def test_the_loss_is_least_for_the_right_box_from_the_right_patches():
@@ -61,7 +101,7 @@ def test_requests_on_a_worked_case():
 @pytest.mark.filterwarnings("ignore:the length limit ended")
 @pytest.mark.parametrize("variant", ["proposals", "vlm"])
 def test_generation_scores_each_coordinate_as_training_does(variant):
-    model, processor = make_model(**VARIANTS[variant], coordinate_smoothing=0)
+    model, processor = make_model(**VARIANTS[variant], coordinate_smoothing=0, box_voting=False)
     batch, first = make_batch(processor, slice(0, 1)), model.config.coordinate_token_id
     target = batch.pop("labels")
     model.selector.register_forward_hook(lambda _, args, out: (-out[0].abs() - 1, 0 * out[1]))  # always point
