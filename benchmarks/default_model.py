@@ -11,14 +11,13 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-import torch
 from tqdm.auto import tqdm
 
 import msgen
 from msgen.corpus.donor import BRIEF, Donor, Prompt
 from msgen.corpus.sentences import mentions
 from msgen.data.records import Record, read_records, write_records
-from msgen.hardware import fastest_dtype
+from msgen.hardware import fastest_dtype, named_dtype
 from msgen.metrics import box_iou, is_correct
 from processing_msgen import find_regions, parse_notation, photo_size
 
@@ -83,7 +82,7 @@ def main() -> None:
     parser.add_argument("--photo_ids", default="^n|[01]$", help="the questions' photos; by default, those held out")
     parser.add_argument("--records", type=Path, nargs="*", default=[])
     parser.add_argument("--direct", action="store_true")
-    parser.add_argument("--dtype", default=str(fastest_dtype(use_cpu=True)).removeprefix("torch."))
+    parser.add_argument("--dtype", type=named_dtype, default=fastest_dtype(use_cpu=True))
     parser.add_argument("--vision_cache_dir", default="runs/vision-cache", help="for the donor")
     parser.add_argument("--output", type=Path, help="keep the predictions here")
     args = parser.parse_args()
@@ -91,7 +90,7 @@ def main() -> None:
     sets = {"questions": read_questions(args.questions, args.photo_ids)}
     sets |= {str(path): [r for r in read_records(path) if r["type"] in ("where", "whether")] for path in args.records}
     if args.donor:
-        donor = Donor(args.donor, args.vision_cache_dir, getattr(torch, args.dtype))
+        donor = Donor(args.donor, args.vision_cache_dir, args.dtype)
         replies = donor.reply([Prompt(record["image"], record["question"] + BRIEF) for record in sets["questions"]], 12)
         return report_questions([(q, {"answer": a}) for q, a in zip(sets["questions"], replies, strict=True)])
 

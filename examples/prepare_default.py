@@ -1,6 +1,7 @@
 """Write the default model's training data from COCO and GQA, for examples/recipes/default.yaml."""
 
 import argparse
+import dataclasses
 import json
 import math
 import random
@@ -8,7 +9,6 @@ import re
 from collections import Counter, defaultdict
 from pathlib import Path
 
-import torch
 from tqdm.auto import tqdm
 
 from msgen.corpus.boxes import box_questions
@@ -21,7 +21,7 @@ from msgen.data.annotations import Scene, read_scenes
 from msgen.data.prepare import find_photos, question_record
 from msgen.data.questions import Question
 from msgen.data.records import write_records
-from msgen.hardware import fastest_dtype
+from msgen.hardware import fastest_dtype, named_dtype
 from msgen.smolvlm import VLM_DONOR
 
 # Questions of each kind on a photo. Scene graphs support more kinds, and there are usually fewer of them.
@@ -44,17 +44,16 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--graph_share", type=float, default=1.0, help="of the usual questions on each scene graph")
     parser.add_argument("--donor", default=VLM_DONOR)
     parser.add_argument("--detector", default=DETECTOR, help="an OWL-ViT")
-    parser.add_argument("--dtype", default=str(fastest_dtype(use_cpu=True)).removeprefix("torch."))
+    parser.add_argument("--dtype", type=named_dtype, default=fastest_dtype(use_cpu=True))
     parser.add_argument("--vision_cache_dir", default="runs/vision-cache")
     parser.add_argument("--seed", type=int, default=0)
     return parser.parse_args()
 
 
-def training_scenes(path: Path, held_out: str, photos: dict[int, str]) -> list[Scene]:
+def training_scenes(path: Path, held_out: str) -> list[Scene]:
     scenes = [scene for scene in read_scenes(path) if scene.things and not re.search(held_out, scene.id)]
     folder = find_photos(path, None, scenes)
-    photos |= {id(scene): str(folder / scene.file_name) for scene in scenes}
-    return scenes
+    return [dataclasses.replace(scene, file_name=str(folder / scene.file_name)) for scene in scenes]
 
 
 def read_captions(paths: list[Path]) -> dict[str, list[str]]:
@@ -70,15 +69,13 @@ def main() -> None:
     if args.output.exists():
         raise SystemExit(f"{args.output} already exists; remove it or choose another --output")
     rng = random.Random(args.seed)
-    photos: dict[int, str] = {}
-    graphs = training_scenes(args.scene_graphs, args.gqa_validation_ids, photos)
-    coco = [scene for path in args.coco for scene in training_scenes(path, args.coco_validation_ids, photos)]
+    graphs = training_scenes(args.scene_graphs, args.gqa_validation_ids)
+    coco = [scene for path in args.coco for scene in training_scenes(path, args.coco_validation_ids)]
     counts = Counter(name for scene in coco for name in scene.names)
     coco.sort(key=lambda scene: -sum(counts[name] ** -0.5 for name in scene.names))
     coco = rng.sample(coco[: args.max_photos], len(coco[: args.max_photos]))
     captions = read_captions(args.coco)
     named = [with_caption_names(scene, captions[scene.id]) for scene in coco]
-    photos |= {id(renamed): photos[id(scene)] for scene, renamed in zip(coco, named, strict=True)}
     asked = int(args.asked_share * len(coco))
 
     questions: list[Question] = []
@@ -96,22 +93,20 @@ def main() -> None:
         for entry in json.loads(args.questions.read_bytes()).values()
         if entry["imageId"] in by_id
     ]
-    donor = Donor(args.donor, args.vision_cache_dir, getattr(torch, args.dtype))
-    questions += [*real, *explain(donor, real, photos), *open_questions(donor, named[:asked:2], photos, rng)]
+    donor = Donor(args.donor, args.vision_cache_dir, args.dtype)
+    questions += [*real, *explain(donor, real), *open_questions(donor, named[:asked:2], rng)]
 
     # Both "person" and what the captions say must find the box.
     pointed = [*(rng.choice([scene, renamed, renamed]) for scene, renamed in zip(coco, named, strict=True)), *graphs]
     known = {*counts, *COLORS, *(word for words in SYNONYMS.values() for word in words)}
     shares = name_shares(graphs, (caption for scene in coco for caption in captions[scene.id]), known)
-    detector = Detector(args.detector, list(shares), getattr(torch, args.dtype))
+    detector = Detector(args.detector, list(shares), args.dtype)
     searched = coco[: math.ceil(args.detected_share * len(coco))]
-    seen = [detector(photos[id(scene)]) for scene in tqdm(searched, desc="Detecting", disable=None)]
-    for scene, labelled in zip(searched, detect_things(searched, seen, shares, captions), strict=True):
-        photos[id(labelled)] = photos[id(scene)]
-        pointed.append(labelled)
+    seen = [detector(scene.file_name) for scene in tqdm(searched, desc="Detecting", disable=None)]
+    pointed += detect_things(searched, seen, shares, captions)
     boxes = [question for scene in pointed for question in box_questions(scene, rng)]
     for name, group in (("train", questions), ("pointer", boxes)):
-        records = (question_record(q, str(index), photos[id(q.scene)]) for index, q in enumerate(group))
+        records = (question_record(q, str(index), q.scene.file_name) for index, q in enumerate(group))
         print(name, write_records(args.output / f"{name}.jsonl", records), dict(Counter(q.type for q in group)))
 
 

@@ -50,7 +50,7 @@ def test_existence_is_answered_as_the_scene_has_it():
         present = [not name.startswith(("dog", "cat")) for name in re.findall(r"\b(m[ae]n|horse|cup|dog|cat)", text)]
         assert answer == ("yes" if (all if "both" in text else any)(present) else "no"), text
         assert bool(regions) == (answer == "yes")
-    assert sum(answer == "yes" for _, answer, _ in questions) == len(questions) / 2
+    assert 0.5 < sum(answer == "yes" for _, answer, _ in questions) / len(questions) < 0.6
 
 
 @pytest.mark.parametrize("kind", ["side", "pair"])
@@ -149,9 +149,9 @@ def test_the_donors_sentence_is_kept_only_where_it_agrees_with_the_answer():
         ("no", "horse is brown"),
     ]
     questions = [Question(scene, "real", "Is the horse red?", answer, []) for answer, _ in cases]
-    kept = explain(Replies(reply for _, reply in cases), questions, {id(scene): ""})
+    kept = explain(Replies(reply for _, reply in cases), questions)
     assert [format_notation(question.explanation) for question in kept] == [f"the [horse]{HORSE} is brown"] * 2
-    kept = open_questions(Replies(["The Sun", "", "it is hard to say"]), [scene] * 3, {id(scene): ""}, random.Random(0))
+    kept = open_questions(Replies(["The Sun", "", "it is hard to say"]), [scene] * 3, random.Random(0))
     assert [question.answer for question in kept] == ["sun"]
 
 

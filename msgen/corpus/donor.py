@@ -1,6 +1,6 @@
 """What the untuned donor says: model-labelled explanations for real questions, and answers to open ones.
 
-Training on them keeps the model able to talk about what no annotation covers.
+Training on them keeps the model able to talk about what no annotation covers. Scenes name their photos by whole paths.
 """
 
 import itertools
@@ -85,14 +85,16 @@ class Donor:
     @torch.no_grad()
     def _reply(self, prompts: Sequence[Prompt], max_new_tokens: int) -> list[str]:
         model, tokenizer = self.model, self.processor.tokenizer
-        for prompt in prompts:
-            self.cache.add(prompt.photo, model)
+        features = {}
+        for photo in {prompt.photo for prompt in prompts}:
+            self.cache.add(photo, model)
+            features[photo] = self.cache[photo]
         texts = [f"{prompt.text}{tokenizer.eos_token}\nAssistant:{prompt.start}" for prompt in prompts]
         rows = [
             self.processor.template.frame.start + ids for ids in tokenizer(texts, add_special_tokens=False).input_ids
         ]
         inputs = tokenizer.pad({"input_ids": [row[:-1] for row in rows]}, padding_side="right", return_tensors="pt")
-        encoded = model.encoder(**inputs, vision_features=torch.stack([self.cache[prompt.photo] for prompt in prompts]))
+        encoded = model.encoder(**inputs, vision_features=torch.stack([features[prompt.photo] for prompt in prompts]))
 
         stops = torch.tensor([tokenizer.eos_token_id, *tokenizer.encode(".", add_special_tokens=False)])
         ids, cache = torch.tensor([row[-1:] for row in rows]), DynamicCache(config=model.config)
@@ -103,8 +105,8 @@ class Donor:
         return [str(tokenizer.decode(row[:end])).strip() for row, end in zip(ids[:, 1:], ends, strict=True)]
 
 
-def explain(donor: Donor, questions: Sequence[Question], photos: dict[int, str]) -> Iterator[Question]:
-    """Real questions with the donor's sentence, where that agrees with the known answer. `photos` is by `id(scene)`.
+def explain(donor: Donor, questions: Sequence[Question]) -> Iterator[Question]:
+    """Real questions with the donor's sentence, where that agrees with the known answer.
 
     Asked for a subject, the donor seldom writes a sentence, so those questions are restated by rule.
     """
@@ -114,7 +116,7 @@ def explain(donor: Donor, questions: Sequence[Question], photos: dict[int, str])
             drafted.append(question)
         elif len(pieces := ground(sentence, nameable(question.scene))) > 1:
             yield question._replace(explanation=pieces)
-    prompts = [_drafting(question, photos[id(question.scene)]) for question in drafted]
+    prompts = [_drafting(question) for question in drafted]
     for question, prompt, reply in zip(drafted, prompts, donor.reply(prompts, 24), strict=True):
         sentence = reply if prompt.start.endswith(",") else f"the {reply}"
         pieces = ground(sentence, nameable(question.scene))
@@ -131,17 +133,15 @@ def explain(donor: Donor, questions: Sequence[Question], photos: dict[int, str])
             yield question._replace(explanation=pieces)
 
 
-def _drafting(question: Question, photo: str) -> Prompt:
+def _drafting(question: Question) -> Prompt:
     """Told the answer, the donor also words what it would have got wrong. It words existence better untold."""
-    verdict = {"yes": " Yes,", "no": " No,"}.get(question.answer)
+    photo, verdict = question.scene.file_name, {"yes": " Yes,", "no": " No,"}.get(question.answer)
     if verdict and re.search(r"\b(there|see)\b", question.text):
         return Prompt(photo, question.text + SENTENCE, verdict)
     return Prompt(photo, question.text + TOLD.format(question.answer), f"{verdict} the" if verdict else " The")
 
 
-def open_questions(
-    donor: Donor, scenes: Sequence[Scene], photos: dict[int, str], rng: random.Random
-) -> Iterator[Question]:
+def open_questions(donor: Donor, scenes: Sequence[Scene], rng: random.Random) -> Iterator[Question]:
     """One question on each scene that no annotation answers, with the donor's brief answer."""
     asked = []
     for scene in scenes:
@@ -151,7 +151,7 @@ def open_questions(
         text, sentence = rng.choice(group if name and rng.random() < 0.8 else ON_SCENES)
         words = {"name": name, "be": be(name or "it")}
         asked.append((scene, text.format(**words), sentence.format("{}", **words)))
-    replies = donor.reply([Prompt(photos[id(scene)], text + BRIEF) for scene, text, _ in asked], 8)
+    replies = donor.reply([Prompt(scene.file_name, text + BRIEF) for scene, text, _ in asked], 8)
     for (scene, text, sentence), reply in zip(asked, replies, strict=True):
         answer = re.sub(r"^(an?|the|in|it is|it's) ", "", reply.lower())
         if (

@@ -112,15 +112,14 @@ class Asker:
 
     def whether(self) -> Built:
         largest = [max(things, key=area) for things in self.view.by_name.values()]
-        for thing in filter(self.view.is_citable, largest):
+        for thing in largest:  # however small: a model that never saw those says no whenever it is unsure
             # Absent names are drawn as often as they occur, so the name alone does not tell the answer.
             absent, second = self._absent(self.vocabulary.names), self._absent(self.vocabulary.names)
             if absent is None or second is None or (thing.name in PEOPLE and self.rng.random() < 0.8):
                 continue
             other, none = self.rng.choice(largest), f"there {be(absent)} no {absent}"
-            for _ in range(2):
-                yield self._existence(thing.name), "yes", listing([thing])
-                yield self._existence(absent), "no", [none]
+            yield from ((self._existence(thing.name), "yes", listing([thing])) for _ in range(3))
+            yield from ((self._existence(absent), "no", [none]) for _ in range(2))
             mixed = self.rng.sample([thing.name, absent], 2)
             if absent != second and self.rng.random() < 0.6:
                 yield self._existence(*mixed), "yes", listing([thing])
