@@ -20,8 +20,9 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="msgen", description="Answer questions about photos, with words and boxes.")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
+    model = argparse.ArgumentParser(add_help=False)
+    model.add_argument("--model", default="default", help="a folder or a Hub id, in place of the default model")
     answering = argparse.ArgumentParser(add_help=False)
-    answering.add_argument("--model", default="default", help="a folder or a Hub id, in place of the default model")
     answering.add_argument("--base", help="for an adapter: where its base is, if not where it was in training")
     answering.add_argument("--device", help="such as cpu or cuda:1 (default: an accelerator if there is one)")
     answering.add_argument("--direct", action="store_true", help="answer without explaining")
@@ -30,20 +31,53 @@ def _parser() -> argparse.ArgumentParser:
     answering.add_argument(*_spellings("top_p"), type=_share, help="sample from the nucleus of this probability")
     answering.add_argument(*_spellings("max_new_tokens"), type=_positive, help="the length limit")
 
-    ask = commands.add_parser("ask", parents=[answering], help="ask one question about a photo")
+    ask = commands.add_parser("ask", parents=[model, answering], help="ask one question about a photo")
     ask.add_argument("photo", type=Path)
-    ask.add_argument("question")
+    ask.add_argument("question", nargs="?", help="or the phrase to locate; a caption needs none")
+    ask.add_argument("--task", choices=("answer", "caption", "locate"), default="answer")
     ask.add_argument("--draw", type=Path, metavar="OUT.png", help="draw the boxes and the sentence")
     ask.add_argument("--json", action="store_true", help="print the whole result as JSON")
 
-    predict = commands.add_parser("predict", parents=[answering], help="answer a JSON Lines file of questions")
+    predict = commands.add_parser("predict", parents=[model, answering], help="answer a JSON Lines file of questions")
     predict.add_argument("questions", type=Path)
     predict.add_argument("--output", type=Path, required=True, help="a new JSON Lines file")
     predict.add_argument(*_spellings("batch_size"), type=_positive, default=8)
 
-    prepare = commands.add_parser("prepare", help="make train, validation and test records")
+    _add_evaluate(commands.add_parser("evaluate", parents=[answering], help="score predictions or a model"))
+
+    submission = commands.add_parser("submission", help="write predictions as a test server wants them")
+    submission.add_argument("predictions", type=Path)
+    submission.add_argument("--questions", type=Path, required=True, help="the records that must all be answered")
+    submission.add_argument("--server", choices=("gqa", "vqa"), required=True)
+    submission.add_argument("--output", type=Path, required=True, help="a new JSON file")
+
+    _add_prepare(commands.add_parser("prepare", help="make train, validation and test records"))
+    commands.add_parser("train", help="train or evaluate a model: [RECIPE.yaml] [flags]")
+    return parser
+
+
+def _add_evaluate(evaluate: argparse.ArgumentParser) -> None:
+    evaluate.add_argument("--references", type=Path, nargs="+", required=True, help="JSON Lines files of records")
+    source = evaluate.add_mutually_exclusive_group(required=True)
+    source.add_argument("--predictions", type=Path, help="a JSON Lines file with the same ids")
+    source.add_argument("--model", help="or `default`, a folder or a Hub id")
+    evaluate.add_argument("--output", type=Path, help="keep the model's predictions in this new file")
+    evaluate.add_argument(*_spellings("batch_size"), type=_positive, default=8)
+    evaluate.add_argument("--json", action="store_true", help="print the scores as JSON")
+    evaluate.add_argument("--by", nargs="+", default=[], metavar="FIELD", help="also break accuracy down by these")
+    evaluate.add_argument("--concepts", type=Path, metavar="FOLDER", help="GQA-REX's concept lists, for Table 3")
+    evaluate.add_argument(*_spellings("no_java"), action="store_true", help="skip METEOR and SPICE")
+    rule = evaluate.add_argument_group("boxes in the text scores")
+    rule.add_argument(*_spellings("min_iou"), type=_share, default=0.5, help="for two boxes to match (default 0.5)")
+    rule.add_argument("--placeholder", default="#{}", help="what replaces a box; {} is its number")
+    rule.add_argument(*_spellings("keep_labels"), action="store_true", help="score the labels too")
+
+
+def _add_prepare(prepare: argparse.ArgumentParser) -> None:
     source = prepare.add_mutually_exclusive_group(required=True)
-    source.add_argument("annotations", type=Path, nargs="?", help="COCO instances or GQA scene graphs")
+    source.add_argument(
+        "annotations", type=Path, nargs="*", default=[], help="a data set's files or Hub id; or box annotations"
+    )
     source.add_argument("--shapes", type=_positive, metavar="N", help="or draw N scenes of shapes")
     prepare.add_argument("--output", type=Path, required=True, help="a folder")
     prepare.add_argument("--images", type=Path, help="the photos' folder, if it is not beside the annotations")
@@ -55,9 +89,14 @@ def _parser() -> argparse.ArgumentParser:
         *_spellings("partial_labels"), action="store_true", help="objects may be unlabelled: ask no absence or count"
     )
     prepare.add_argument("--seed", type=int, default=0)
-
-    commands.add_parser("train", help="train or evaluate a model: [RECIPE.yaml] [flags]")
-    return parser
+    published = prepare.add_argument_group("published data sets")
+    published.add_argument("--split", metavar="NAME", help="write every record to NAME.jsonl")
+    published.add_argument("--questions", type=Path, help="for GQA-REX, or for VQA v2's annotations")
+    published.add_argument(*_spellings("scene_graphs"), type=Path, help="for GQA-REX")
+    published.add_argument("--boxes", type=Path, help="for converted GQA-REX: box/ or grounding_annotation.json")
+    published.add_argument("--config", help="of a Hub data set")
+    published.add_argument("--unbalanced", action="store_true", help="keep GQA's unbalanced questions")
+    published.add_argument(*_spellings("without_photos"), action="store_true", help="do not look for the photos")
 
 
 def _spellings(name: str) -> tuple[str, str]:

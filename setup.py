@@ -20,10 +20,12 @@ setup(
         "filelock",
         "httpcore2!=2.19.0",  # it overflows on the long timeouts that mirrors of the Hub ask for
         "huggingface_hub",
+        "ijson",
         "numpy",
         "peft",
         "pillow>=10.1",
         "pyyaml",
+        "rapidfuzz",
         "safetensors",
         "scipy",
         "tokenizers",
@@ -31,6 +33,9 @@ setup(
         "tqdm",
         "transformers>=5.27,<6",
     ],
-    extras_require={"dev": ["hypothesis", "mypy", "pytest", "ruff", "types-PyYAML", "types-tqdm"]},
+    extras_require={
+        "java-metrics": ["pycocoevalcap"],
+        "dev": ["hypothesis", "mypy", "pycocoevalcap", "pytest", "ruff", "types-PyYAML", "types-tqdm"],
+    },
     entry_points={"console_scripts": ["msgen = msgen_cli:main"]},
 )

@@ -52,7 +52,7 @@ def parse_arguments() -> argparse.Namespace:
 
 def training_scenes(path: Path, held_out: str) -> list[Scene]:
     scenes = [scene for scene in read_scenes(path) if scene.things and not re.search(held_out, scene.id)]
-    folder = find_photos(path, None, scenes)
+    folder = find_photos(path, None, [scene.file_name for scene in scenes])
     return [dataclasses.replace(scene, file_name=str(folder / scene.file_name)) for scene in scenes]
 
 

@@ -1,7 +1,9 @@
 """Opening a saved model or adapter together with its processor."""
 
 import dataclasses
+import hashlib
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -120,7 +122,18 @@ def _adjustable(config: MSGeNConfig) -> set[str]:
 
 def _adjusted(name: str, saved: dict[str, Any], settings: dict[str, Any]) -> MSGeNConfig:
     config, wanted = MSGeNConfig(**saved), MSGeNConfig(**{**saved, **settings})
+    if config.vision_config is not None:  # a model that has been loaded once writes its precision there
+        wanted.vision_config.dtype = config.vision_config.dtype
     changed = [key for key in settings if getattr(wanted, key) != getattr(config, key)]
     if fixed := [key for key in changed if key not in _adjustable(config)]:
         raise ValueError(f"the weights of {name} fix {', '.join(fixed)}; a new model is needed to change them")
     return wanted
+
+
+def fingerprint(weights: Mapping[str, torch.Tensor]) -> str:
+    """A digest of a sample of every tensor."""
+    digest = hashlib.sha256()
+    for _, value in sorted(weights.items()):
+        sample = value.detach().flatten()[:: max(1, value.numel() // 257)]
+        digest.update(sample.bfloat16().float().cpu().numpy().tobytes())
+    return digest.hexdigest()[:16]

@@ -3,6 +3,8 @@
 import argparse
 import json
 import sys
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,17 +16,28 @@ from tqdm.auto import tqdm
 from processing_msgen import load_photo
 
 from .data.prepare import Split, prepare_annotations, prepare_shapes
-from .data.records import read_records, write_records
+from .data.records import Record, read_records, write_records
 from .drawing import draw
+from .evaluation import check_ids, format_scores, in_order_of, read_predictions, submission
+from .metrics import Placeholders, score_predictions
+from .metrics.concepts import read_concepts
+from .metrics.scoring import GROUP_FIELDS, JAVA_SCORES
 from .pipeline import ExplainedVQAPipeline, load
-from .prediction import predict
+from .prediction import describe_run, predict, settings_file
 
 GENERATION_FLAGS = ("num_beams", "top_p", "max_new_tokens")
 
 
 def run(args: argparse.Namespace) -> int:
     """Run `args.command` and return its exit status."""
-    commands = {"ask": _ask, "predict": _predict, "prepare": _prepare, "train": _train}
+    commands = {
+        "ask": _ask,
+        "predict": _predict,
+        "evaluate": _evaluate,
+        "submission": _submission,
+        "prepare": _prepare,
+        "train": _train,
+    }
     try:
         return commands[args.command](args) or 0
     except (OSError, ValueError, FloatingPointError, StrictDataclassError) as error:
@@ -54,7 +67,7 @@ def _ask(args: argparse.Namespace) -> None:
     if args.draw is not None and args.draw.exists() and args.draw.samefile(args.photo):
         raise ValueError(f"--draw would overwrite the photo {args.photo}")
     vqa, options = _load(args)
-    result = vqa(image=photo, question=args.question, **options)
+    result = vqa(image=photo, question=args.question, task=args.task, **options)
     if args.json:
         print(json.dumps(result))
     else:
@@ -63,40 +76,99 @@ def _ask(args: argparse.Namespace) -> None:
             print("Because", _printable(result["explanation"]))
     if args.draw is not None:
         args.draw.parent.mkdir(parents=True, exist_ok=True)
-        draw(photo, result, args.question).save(args.draw)
+        draw(photo, result, args.question or "").save(args.draw)
 
 
 def _printable(text: str) -> str:
     return "".join(character if character.isprintable() else " " for character in text)
 
 
-def _predict(args: argparse.Namespace) -> int:
-    if args.output.exists():
-        raise FileExistsError(f"{args.output} already exists; remove it or choose another --output")
-    records = list(read_records(args.questions))  # every row is checked before the long part starts
+def _refuse_existing(path: Path) -> None:
+    if path.exists():
+        raise FileExistsError(f"{path} already exists; remove it or choose another --output")
+
+
+def _predictions(args: argparse.Namespace, records: list[Record]) -> tuple[list[Record], dict[str, Any]]:
+    """The model's predictions and its settings. Both are also written, as they come, if there is an `--output`."""
+    if args.output is not None:
+        _refuse_existing(args.output)
     vqa, options = _load(args)
     vqa(Image.new("RGB", (1, 1)), "?", **options)  # options that no row can meet fail here, not once in each row
-    failed = []
+    settings, kept = describe_run(vqa, args.model, options, args.seed), []
 
-    def note_failure(record: dict[str, Any]) -> dict[str, Any]:
-        if "error" in record:
-            failed.append(f"record {record['id']}: {record['error']}")
-        return record
+    def answering() -> Iterator[Record]:
+        rows = predict(vqa, records, args.batch_size, **options)
+        for row in tqdm(rows, total=len(records), unit="question", disable=None):
+            kept.append(row)
+            yield row
 
-    predictions = predict(vqa, records, args.batch_size, **options)
-    write_records(args.output, map(note_failure, tqdm(predictions, total=len(records), unit="question", disable=None)))
-    if failed:
-        print(f"msgen: {len(failed)} of {len(records)} rows failed, the first being {failed[0]}", file=sys.stderr)
+    if args.output is None:
+        return list(answering()), settings
+    args.output.parent.mkdir(parents=True, exist_ok=True)
+    settings_file(args.output).write_text(json.dumps(settings, indent=2))
+    write_records(args.output, answering())
+    return kept, settings
+
+
+def _report_failures(predictions: list[Record]) -> int:
+    if failed := [row for row in predictions if "error" in row]:
+        first = f"record {failed[0]['id']}: {failed[0]['error']}"
+        print(f"msgen: {len(failed)} of {len(predictions)} rows failed, the first being {first}", file=sys.stderr)
     return int(bool(failed))
 
 
+def _predict(args: argparse.Namespace) -> int:
+    records = list(read_records(args.questions))  # every row is checked before the long part starts
+    return _report_failures(_predictions(args, records)[0])
+
+
+def _evaluate(args: argparse.Namespace) -> int:
+    records = [record for path in args.references for record in read_records(path, require_answer=True)]
+    check_ids(records)
+    concepts = args.concepts and read_concepts(args.concepts)
+    if unknown := [field for field in args.by if not any(field in record for record in records)]:
+        raise ValueError(f"no reference has the field {', '.join(unknown)}")
+    settings: dict[str, Any] | None
+    if args.predictions is None:
+        predictions, settings = _predictions(args, records)
+    elif args.output is not None:
+        raise ValueError("--output keeps a --model's predictions; to keep the scores, redirect them")
+    else:
+        predictions, file = (
+            in_order_of(records, list(read_predictions(args.predictions))),
+            settings_file(args.predictions),
+        )
+        settings = json.loads(file.read_bytes()) if file.exists() else None
+    rule = Placeholders(args.min_iou, args.placeholder, args.keep_labels)
+    by = list(dict.fromkeys([*GROUP_FIELDS, *args.by]))
+    scores = score_predictions(predictions, records, rule, concepts, by, () if args.no_java else JAVA_SCORES)
+    scores |= {"failed": sum("error" in row for row in predictions), "settings": settings}
+    print(json.dumps(scores, indent=2) if args.json else "\n".join(map(_printable, format_scores(scores))))
+    return _report_failures(predictions)
+
+
+def _submission(args: argparse.Namespace) -> None:
+    _refuse_existing(args.output)
+    predictions = in_order_of(list(read_records(args.questions)), list(read_predictions(args.predictions)))
+    text = submission(predictions, args.server)
+    args.output.parent.mkdir(parents=True, exist_ok=True)
+    args.output.write_text(text)
+
+
 def _prepare(args: argparse.Namespace) -> None:
-    split = Split(args.validation, args.test, args.validation_ids, args.test_ids)
+    from .data.published import Source, detect_format, prepare_published  # this waits for datasets
+
+    split, paths = Split(args.validation, args.test, args.validation_ids, args.test_ids), args.annotations
     if args.shapes is not None:
         counts = prepare_shapes(args.shapes, args.output, split, args.seed)
+    elif len(paths) > 1 or detect_format(paths[0]) is not None:
+        source = Source(paths, args.images, args.questions, args.scene_graphs, args.boxes, args.config, args.unbalanced)
+        counts = prepare_published(source, args.output, split, args.split, not args.without_photos)
+    elif args.split or args.without_photos:
+        raise ValueError("--split and --without_photos are not for box annotations")
     else:
         counts = prepare_annotations(
-            args.annotations, args.output, split, args.images, args.seed, args.min_area, not args.partial_labels
+            paths[0], args.output, split, args.images, args.seed, args.min_area, not args.partial_labels
         )
     for name, count in counts.items():
         print(f"{name}: {count}")

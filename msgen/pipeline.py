@@ -15,6 +15,7 @@ from processing_msgen import MSGeNProcessor, load_photo
 
 from .building import check_pair
 from .checkpoints import DEFAULT, load_checkpoint
+from .tasks import CAPTION, task_question
 
 TASK = "explained-vqa"
 GENERATION_OPTIONS = {*vars(GenerationConfig()), "generation_config", "logits_processor", "stopping_criteria"}
@@ -54,6 +55,8 @@ class ExplainedVQAPipeline(Pipeline):
             image: A path, bytes, a Pillow image or an array, or a list of them. Without `question`: a dictionary with
                 `image` and `question`, or a list, generator or data set of those.
             question: One question, or a list.
+            task: `"caption"` describes the photo, as the `answer`. `"locate"` takes a phrase as the question, and gives
+                its box as the first of the `regions`.
             kwargs: `batch_size`; `direct=True` for the answer alone; and the options of `generate`.
 
         Returns:
@@ -63,22 +66,34 @@ class ExplainedVQAPipeline(Pipeline):
         inputs = image
         if question is not None:
             inputs = _pair(image, question)
-        elif isinstance(image, Iterable) and not isinstance(image, Mapping | list | str | bytes | np.ndarray):
+        elif isinstance(image, Iterable) and not isinstance(
+            image, Mapping | list | str | bytes | np.ndarray | torch.Tensor
+        ):
             inputs = (item for item in image)  # the only other kind of iterable that Pipeline batches
         return [] if isinstance(inputs, list) and not inputs else super().__call__(inputs, **kwargs)
 
     def _sanitize_parameters(
-        self, direct: bool | None = None, generate_kwargs: dict[str, Any] | None = None, **kwargs: Any
+        self,
+        direct: bool | None = None,
+        task: str | None = None,
+        generate_kwargs: dict[str, Any] | None = None,
+        **kwargs: Any,
     ) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
         if unknown := sorted(set(kwargs) - GENERATION_OPTIONS):
             raise TypeError(f"the pipeline has no option {', '.join(unknown)}")
-        return {} if direct is None else {"direct": direct}, {**(generate_kwargs or {}), **kwargs}, {}
+        given = {name: value for name, value in (("direct", direct), ("task", task)) if value is not None}
+        return given, {**(generate_kwargs or {}), **kwargs}, {}
 
-    def preprocess(self, example: Any, direct: bool = False) -> dict[str, torch.Tensor]:  # type: ignore[override]
-        if not isinstance(example, Mapping) or any(example.get(name) is None for name in ("image", "question")):
+    def preprocess(self, example: Any, direct: bool = False, task: str = "answer") -> dict[str, torch.Tensor]:  # type: ignore[override]
+        example = example if isinstance(example, Mapping) else {"image": example}
+        if example.get("image") is None or (question := task_question(task, example.get("question"))) is None:
             raise ValueError("each input needs an image and a question")
+        if direct and task == "locate":
+            raise ValueError("a direct answer has no box, so it cannot locate")
         photo = load_photo(example["image"])
-        inputs = self.processor(images=photo, text=[example["question"]], direct=direct, return_tensors="pt")
+        inputs = self.processor(
+            images=photo, text=[question], direct=direct or question == CAPTION, return_tensors="pt"
+        )
         return {**inputs, "size": torch.tensor([[photo.height, photo.width]])}
 
     def _forward(self, inputs: dict[str, Any], **options: Any) -> dict[str, Any]:  # type: ignore[override]

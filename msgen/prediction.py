@@ -2,8 +2,12 @@
 
 import itertools
 from collections.abc import Iterable, Iterator
+from importlib import metadata
+from pathlib import Path
 from typing import Any
 
+from .building import lasting_name
+from .checkpoints import DEFAULT, fingerprint
 from .data.records import Record
 from .pipeline import ExplainedVQAPipeline
 
@@ -15,6 +19,25 @@ def predict(vqa: ExplainedVQAPipeline, records: Iterable[Record], batch_size: in
     for batch in map(list, itertools.batched(records, batch_size, strict=False)):
         for record, result in zip(batch, _answer(vqa, batch, options), strict=True):
             yield {**{name: value for name, value in record.items() if name not in RESULT_FIELDS}, **result}
+
+
+def describe_run(vqa: ExplainedVQAPipeline, name: str, options: dict[str, Any], seed: int | None) -> dict[str, Any]:
+    """What predictions depend on besides their questions."""
+    model: Any = vqa.model
+    defaults = {"do_sample": False, "num_beams": 1, **model.generation_config.to_diff_dict()}
+    decoding = {key: value for key, value in defaults.items() if not key.endswith(("_id", "_version", "_config"))}
+    return {
+        "checkpoint": name if name == DEFAULT else lasting_name(name),
+        "weights": fingerprint(model.state_dict()),
+        "precision": str(model.dtype).removeprefix("torch."),
+        "device": str(vqa.device),
+        "decoding": {**decoding, **options, "seed": seed},
+        "versions": {package: metadata.version(package) for package in ("msgen-vqa", "torch", "transformers")},
+    }
+
+
+def settings_file(predictions: Path) -> Path:
+    return predictions.with_name(f"{predictions.name}.settings.json")
 
 
 def _answer(vqa: ExplainedVQAPipeline, batch: list[Record], options: dict[str, Any]) -> list[Record]:

@@ -118,8 +118,10 @@ class Asker:
             if absent is None or second is None or (thing.name in PEOPLE and self.rng.random() < 0.8):
                 continue
             other, none = self.rng.choice(largest), f"there {be(absent)} no {absent}"
-            yield from ((self._existence(thing.name), "yes", listing([thing])) for _ in range(3))
-            yield from ((self._existence(absent), "no", [none]) for _ in range(2))
+            for _ in range(3):
+                yield self._existence(thing.name), "yes", listing([thing])
+            for _ in range(2):
+                yield self._existence(absent), "no", [none]
             mixed = self.rng.sample([thing.name, absent], 2)
             if absent != second and self.rng.random() < 0.6:
                 yield self._existence(*mixed), "yes", listing([thing])

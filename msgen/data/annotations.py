@@ -1,14 +1,14 @@
 """Readers of box annotations: COCO instances and GQA scene graphs."""
 
-import json
+import itertools
 import os
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from processing_msgen import Box, clip_box
+
+from .streaming import json_entries, json_events, json_items, reading
 
 
 @dataclass
@@ -57,43 +57,35 @@ class Scene:
 
 def read_scenes(path: str | os.PathLike[str]) -> list[Scene]:
     """Read a COCO instances file or a GQA scene graphs file."""
-    try:
-        data = json.loads(Path(path).read_bytes())
-    except ValueError as error:
-        raise ValueError(f"{path} is not valid JSON: {error}") from error
-    if not isinstance(data, dict):
+    events = json_events(path)
+    if next(events)[1] != "start_map":
         raise ValueError(f"{path} is neither COCO instances nor GQA scene graphs, which are JSON objects")
-    is_coco = "annotations" in data or "images" in data
-    with _reading(f"{path}, read as {'COCO instances' if is_coco else 'GQA scene graphs'}"):
-        return list(_coco_scenes(data) if is_coco else _graph_scenes(data))
+    keys = (value for prefix, event, value in events if (prefix, event) == ("", "map_key"))
+    is_coco = not {"annotations", "images", "categories"}.isdisjoint(itertools.islice(keys, 10))
+    with reading(f"{path}, read as {'COCO instances' if is_coco else 'GQA scene graphs'}"):
+        return list(_coco_scenes(path) if is_coco else graph_scenes(path))
 
 
-@contextmanager
-def _reading(place: str) -> Iterator[None]:
-    """Say where a field is missing or of the wrong kind."""
-    try:
-        yield
-    except (KeyError, TypeError, AttributeError, ValueError, OverflowError) as error:
-        raise ValueError(f"{place}: {error}" + " is missing" * isinstance(error, KeyError)) from error
-
-
-def _coco_scenes(data: dict[str, Any]) -> Iterable[Scene]:
-    names, scenes, labelled = {}, {}, set()
-    for index, category in enumerate(data["categories"]):
-        with _reading(f"categories[{index}]"):
+def _coco_scenes(path: str | os.PathLike[str]) -> Iterable[Scene]:
+    names, scenes, labelled, largest = {}, {}, set(), 0.0
+    for index, category in enumerate(json_items(path, "categories")):
+        with reading(f"categories[{index}]"):
             names[category["id"]] = " ".join(category["name"].replace("_", " ").split())
-    for index, image in enumerate(data["images"]):
-        with _reading(f"images[{index}]"):
+    if not names:
+        raise KeyError("categories")
+    for index, image in enumerate(json_items(path, "images")):
+        with reading(f"images[{index}]"):
             scenes[image["id"]] = Scene(str(image["id"]), image["file_name"], int(image["width"]), int(image["height"]))
-    for index, entry in enumerate(data["annotations"]):
-        with _reading(f"annotations[{index}]"):
+    for index, entry in enumerate(json_items(path, "annotations")):
+        with reading(f"annotations[{index}]"):
             scene, name = scenes[entry["image_id"]], names[entry["category_id"]]
             labelled.add(name)
+            largest = max(largest, *map(float, entry["bbox"]))
             if int(entry.get("iscrowd") or 0):
                 scene.crowded.add(name)
             else:
                 scene.add(str(index), name, entry["bbox"])
-    if data["annotations"] and all(max(map(float, entry["bbox"])) <= 1 for entry in data["annotations"]):
+    if labelled and largest <= 1:
         raise ValueError("its boxes are fractions of the photo's size, not pixels")
     # A category without any box was probably never labelled, so its absence from a photo says nothing.
     everywhere = frozenset(labelled)
@@ -102,9 +94,9 @@ def _coco_scenes(data: dict[str, Any]) -> Iterable[Scene]:
     return scenes.values()
 
 
-def _graph_scenes(data: dict[str, Any]) -> Iterator[Scene]:
-    for image_id, graph in data.items():
-        with _reading(f"photo {image_id}"):
+def graph_scenes(path: str | os.PathLike[str]) -> Iterator[Scene]:
+    for image_id, graph in json_entries(path):
+        with reading(f"photo {image_id}"):
             scene = Scene(image_id, f"{image_id}.jpg", int(graph["width"]), int(graph["height"]))
             for key, entry in graph["objects"].items():
                 relations = [(relation["name"], str(relation["object"])) for relation in entry.get("relations", [])]

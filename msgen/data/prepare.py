@@ -53,7 +53,7 @@ class Split:
 def prepare_shapes(count: int, output: Path, split: Split, seed: int = 0) -> dict[str, int]:
     """Draw `count` scenes into `output/images`. Returns the number of records in each split."""
     folder = output.resolve() / "images"
-    _refuse_existing(output, folder)
+    refuse_existing(output, folder)
     folder.mkdir(parents=True)
     records: dict[str, list[Record]] = {name: [] for name in SPLITS}
     for index in tqdm(range(count), desc="Drawing scenes", disable=None):
@@ -80,9 +80,9 @@ def prepare_annotations(
     Returns:
         The number of records in each split, and of photos left out for each reason.
     """
-    _refuse_existing(output)
+    refuse_existing(output)
     scenes = read_scenes(annotations)
-    folder = find_photos(annotations, images, scenes)
+    folder = find_photos(annotations, images, [scene.file_name for scene in scenes])
     kept: dict[str, list[Scene]] = {name: [] for name in SPLITS}
     sides: dict[str, str] = {}  # a file listed under two ids still goes to one side
     left_out: Counter[str] = Counter()
@@ -120,22 +120,25 @@ def question_record(question: Question, record_id: str, image: str) -> Record:
     }
 
 
-def _refuse_existing(output: Path, *others: Path) -> None:
+def refuse_existing(output: Path, *others: Path) -> None:
     for path in (*(output / f"{name}.jsonl" for name in SPLITS), *others):
         if path.exists():
             raise FileExistsError(f"{path} already exists; remove it or choose another output folder")
 
 
-def find_photos(annotations: Path, images: Path | None, scenes: list[Scene]) -> Path:
-    beside = annotations.parent
-    coco_split = annotations.stem.rpartition("_")[2]  # annotations/instances_val2017.json -> val2017/
-    usual = [beside / os.pardir / coco_split, beside / "images", beside / os.pardir / "images", beside]
-    folders = [images] if images else usual
+def find_photos(annotations: Path, images: Path | None, names: list[str]) -> Path:
+    beside, above = annotations.parent, annotations.parent / os.pardir
+    # annotations/instances_val2017.json -> val2017/, and COCO_val2014_000000000009.jpg -> val2014/
+    coco = re.match(r"COCO_(\w+?)_", names[0]) if names else None
+    coco_split = coco[1] if coco else annotations.stem.rpartition("_")[2]
+    folders = (
+        [images] if images else [above / coco_split, beside / coco_split, beside / "images", above / "images", beside]
+    )
     for folder in folders:
-        if any((folder / scene.file_name).is_file() for scene in scenes):
+        if any((folder / name).is_file() for name in names):
             return folder.resolve()
     raise FileNotFoundError(
-        f"none of the {len(scenes)} photos of {annotations} is in {', '.join(map(str, folders))}; "
+        f"none of the {len(set(names))} photos of {annotations} is in {', '.join(map(str, folders))}; "
         "name their folder with --images"
     )
 

@@ -1,8 +1,10 @@
 """The JSON Lines record that training, prediction and metrics share."""
 
+import functools
 import json
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -11,35 +13,48 @@ from processing_msgen import parse_notation
 type Record = dict[str, Any]
 
 
-def read_records(path: str | os.PathLike[str], require_answer: bool = False) -> Iterator[Record]:
-    """Yield checked records, with `image` made absolute and `id` defaulting to the line number."""
-    path = Path(path)
-    folder = path.parent.resolve()
-    with path.open(encoding="utf-8-sig") as lines:
+def read_json_lines(path: str | os.PathLike[str]) -> Iterator[tuple[int, Record]]:
+    """Each line's number and object."""
+    with open(path, encoding="utf-8-sig") as lines:
         try:
             for number, line in enumerate(lines, 1):
                 if line.strip():
-                    record = _parse_line(line, f"{path}, line {number}", require_answer)
-                    record["image"] = os.path.normpath(folder / record["image"])
-                    if record.get("id") is None:
-                        record["id"] = str(number)
-                    yield record
+                    yield number, _parse_line(line, f"{path}, line {number}")
         except UnicodeDecodeError as error:
             raise ValueError(f"{path} is not UTF-8 text; save it as UTF-8") from error
+
+
+def read_records(path: str | os.PathLike[str], require_answer: bool = False) -> Iterator[Record]:
+    """Yield checked records, with `image` made absolute and `id` defaulting to the line number."""
+    folder = os.path.realpath(Path(path).parent)
+    for number, record in read_json_lines(path):
+        try:
+            check_record(record, require_answer)
+            if not isinstance(record["image"], str):
+                raise ValueError(f"'image' must be a path, not {record['image']!r}")
+        except ValueError as error:
+            raise ValueError(f"{path}, line {number}: {error}") from error
+        record["image"] = os.path.normpath(os.path.join(folder, record["image"]))
+        if record.get("id") is None:
+            record["id"] = str(number)
+        yield record
+
+
+@contextmanager
+def record_writer(path: Path, folder: Path) -> Iterator[Callable[[Record], Any]]:
+    """A function that writes a record at once, with `image` relative to `folder`."""
+    start = folder.resolve()
+    relative = functools.lru_cache(200_000)(lambda image: Path(os.path.relpath(image, start)).as_posix())
+    with path.open("w", encoding="utf-8", buffering=1) as file:
+        yield lambda row: file.write(json.dumps({**row, "image": relative(row["image"])}, ensure_ascii=False) + "\n")
 
 
 def write_records(path: str | os.PathLike[str], records: Iterable[Record]) -> int:
     """Write each record as it arrives, with `image` relative to the file. Returns how many there were."""
     path = Path(path)
     path.parent.mkdir(parents=True, exist_ok=True)
-    folder = path.parent.resolve()
-    count = 0
-    with path.open("w", encoding="utf-8", buffering=1) as file:
-        for record in records:
-            image = Path(os.path.relpath(record["image"], folder)).as_posix()
-            file.write(json.dumps({**record, "image": image}, ensure_ascii=False) + "\n")
-            count += 1
-    return count
+    with record_writer(path, path.parent) as write:
+        return sum(1 for _ in map(write, records))
 
 
 def references(record: Mapping[str, Any], field: str) -> list[str]:
@@ -71,16 +86,11 @@ def check_record(record: Mapping[str, Any], require_answer: bool) -> None:
         parse_notation(text)
 
 
-def _parse_line(line: str, place: str, require_answer: bool) -> Record:
+def _parse_line(line: str, place: str) -> Record:
     try:
         record = json.loads(line)
-        if not isinstance(record, dict):
-            raise ValueError("expected one JSON object on each line")
-        check_record(record, require_answer)
-        if not isinstance(record["image"], str):
-            raise ValueError(f"'image' must be a path, not {record['image']!r}")
     except json.JSONDecodeError as error:
         raise ValueError(f"{place}: expected one JSON object on each line ({error.msg})") from error
-    except ValueError as error:
-        raise ValueError(f"{place}: {error}") from error
+    if not isinstance(record, dict):
+        raise ValueError(f"{place}: expected one JSON object on each line")
     return record

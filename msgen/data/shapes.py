@@ -9,6 +9,7 @@ from PIL import Image, ImageDraw
 
 from processing_msgen import Region, format_notation
 
+from ..tasks import CAPTION, locating
 from .records import Record
 
 SIZE = 96
@@ -53,6 +54,17 @@ def shape_records(index: int, seed: int, folder: Path) -> Iterator[Record]:
             "explanation": format_notation(explanation),
             "type": kind,
         }
+
+
+def phase_one_records(index: int, seed: int, folder: Path) -> Iterator[Record]:
+    """A caption of that scene, from left to right, and one of its shapes to locate."""
+    rng = random.Random(f"{seed}/{index}")
+    shapes, image = sorted(sample_scene(rng), key=lambda shape: shape.centre(0)), str(folder / f"{index}.png")
+    caption = " and ".join(f"a {shape.colour} {shape.kind}" for shape in shapes)
+    yield {"id": f"{index}-caption", "image": image, "question": CAPTION, "answer": caption}
+    shape = rng.choice(shapes)
+    phrase = rng.choice([shape.kind, f"{shape.colour} shape", f"{shape.colour} {shape.kind}"])
+    yield {"id": f"{index}-locate", "image": image, **locating(phrase, shape.box)}
 
 
 def sample_scene(rng: random.Random) -> list[Shape]:

@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +9,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from processing_msgen import MSGeNProcessor, load_photo
+
+from ..checkpoints import fingerprint
 
 
 class VisionCache:
@@ -20,7 +21,7 @@ class VisionCache:
             raise ValueError("only the vision-language trunk can cache its vision features")
         tower = model.encoder.vision.backbone
         precision = str(tower.dtype).removeprefix("torch.")
-        self.folder = Path(folder) / f"{_fingerprint(tower.state_dict())}-{model.config.image_size}-{precision}"
+        self.folder = Path(folder) / f"{fingerprint(tower.state_dict())}-{model.config.image_size}-{precision}"
         self.folder.mkdir(parents=True, exist_ok=True)
         self.image_processor = processor.image_processor
 
@@ -41,12 +42,3 @@ class VisionCache:
     def _path(self, photo: str | bytes) -> Path:
         content = photo if isinstance(photo, bytes) else Path(photo).read_bytes()
         return self.folder / f"{hashlib.sha256(content).hexdigest()}.safetensors"
-
-
-def _fingerprint(weights: Mapping[str, torch.Tensor]) -> str:
-    """A digest of a sample of every tensor."""
-    digest = hashlib.sha256()
-    for _, value in sorted(weights.items()):
-        sample = value.detach().flatten()[:: max(1, value.numel() // 257)]
-        digest.update(sample.bfloat16().float().cpu().numpy().tobytes())
-    return digest.hexdigest()[:16]
