@@ -55,6 +55,7 @@ class MSGeNConfig(PreTrainedConfig):
         use_box_labels: `False` is the paper's "w/o cls": boxes have no labels.
         use_pointer: `False` is the paper's "w/o π": no Selector or Pointer, and the Speaker writes coordinates.
         direct_task: `True` answers without explaining, whatever the prompt.
+        custom_parts: Registered classes in place of stock parts, as in `{"pointer": "MyPointer"}`.
         gumbel_temperature: τ of equation 4.
         word_loss_weight, coordinate_loss_weight: The weights w of equation 9.
         recipe: `"paper"` is the paper's equations and loss alone. `"default"` chooses the seven settings below to suit
@@ -106,6 +107,7 @@ class MSGeNConfig(PreTrainedConfig):
     use_box_labels: bool = True
     use_pointer: bool = True
     direct_task: bool = False
+    custom_parts: dict[str, str] | None = None
 
     gumbel_temperature: float | int = 1.0
     label_smoothing: float | int = 0.1
@@ -213,6 +215,9 @@ class MSGeNConfig(PreTrainedConfig):
             raise ValueError(f"recipe='paper' adds nothing to the paper, but this has {', '.join(added)}")
         if self.use_box_prior and self.use_box_proposals:
             raise ValueError("use_box_prior and use_box_proposals exclude each other; set one to False")
+        places = {"speaker", "selector", "pointer"} if self.use_pointer else {"speaker"}
+        if unknown := sorted(set(self.custom_parts or {}) - places):
+            raise ValueError(f"custom_parts can replace {', '.join(sorted(places))}, not {', '.join(unknown)}")
         if self.gumbel_temperature <= 0:
             raise ValueError(f"gumbel_temperature must be positive, not {self.gumbel_temperature}")
 

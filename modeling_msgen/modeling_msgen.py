@@ -17,9 +17,10 @@ from .configuration_msgen import MSGeNConfig
 from .coordinates_msgen import MSGeNCoordinateHead, smooth_bins
 from .encoder_msgen import MSGeNEncoder, MSGeNEncoderOutput
 from .generation_msgen import DEFAULT_MAX_LENGTH, MSGeNLogitsProcessor, generation_setting
-from .heads_msgen import MSGeNPointer, MSGeNSelector, MSGeNSpeaker, Pointing
+from .heads_msgen import Pointing
 from .hub_msgen import publish
 from .loss_msgen import IGNORE_INDEX, msgen_loss
+from .parts_msgen import make_part, record_parts
 from .pretrained_msgen import MSGeNPreTrainedModel
 from .proposals_msgen import BoxRequests, MSGeNBoxProposer, Proposals, find_requests
 from .reasoner_msgen import MSGeNMemory, MSGeNReasoner
@@ -58,9 +59,9 @@ class MSGeNForExplainedVQA(MSGeNPreTrainedModel, GenerationMixin):
         super().__init__(config)
         self.encoder = MSGeNEncoder(config) if is_paper_trunk else MSGeNVLMEncoder(config)
         self.decoder = MSGeNReasoner(config) if is_paper_trunk else MSGeNVLMReasoner(config)
-        self.selector = MSGeNSelector(config) if config.use_pointer else None
-        self.speaker = MSGeNSpeaker(config)
-        self.pointer = MSGeNPointer(config) if config.use_pointer else None
+        self.selector = make_part(config, "selector") if config.use_pointer else None
+        self.speaker = make_part(config, "speaker")
+        self.pointer = make_part(config, "pointer") if config.use_pointer else None
         self.proposer = MSGeNBoxProposer(config) if config.use_pointer and config.use_box_proposals else None
         # Together, the shared output layer of equation 8.
         self.lm_head = nn.Linear(config.d_model, config.marker_token_id, bias=is_paper_trunk)
@@ -306,6 +307,7 @@ class MSGeNForExplainedVQA(MSGeNPreTrainedModel, GenerationMixin):
         return report
 
     def save_pretrained(self, save_directory: str | os.PathLike[str], *args: Any, **kwargs: Any) -> None:
+        record_parts(self)
         # Saving records only the one class named in register_for_auto_class().
         reference = f"{type(self).__module__.rpartition('.')[2]}.{type(self).__name__}"
         self.config.auto_map = {**getattr(self.config, "auto_map", {}), **dict.fromkeys(AUTO_CLASSES, reference)}

@@ -107,6 +107,8 @@ def refuse_other_base(model: Any, state_dict: dict[str, Any], prefix: str, *args
         stamp, advice = Stamp.unpack(state_dict[key]), "msgen.load_checkpoint(adapter) finds the right base"
         if not stamp.fits_weights(model):
             raise ValueError(f"the adapter was trained on other weights than this model's; {advice}")
+        if (parts := stamp.settings.get("custom_parts")) != model.config.custom_parts and stamp.settings:
+            raise ValueError(f"the adapter was trained with custom_parts={parts}, unlike this model")
         # A loader that changes settings on purpose has stamped the model with the adapter's own.
         is_meant = stamp.settings == getattr(model.stamp, "original_module", model.stamp).content.settings
         if not is_meant and (names := stamp.other_settings(model.config)):

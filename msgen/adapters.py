@@ -17,6 +17,7 @@ from safetensors.torch import load_file, save_file
 
 from modeling_msgen import MSGeNConfig
 from modeling_msgen.hub_msgen import publish
+from modeling_msgen.parts_msgen import record_parts
 from modeling_msgen.stamp_msgen import STAMP_KEY, Stamp, sample_weights
 
 from .building import hub_ids
@@ -41,6 +42,7 @@ def lora_config(model: Any, r: int = LORA_RANK, **options: Any) -> LoraConfig:
     This also stamps `model`, so that the adapter will know its base. Train it at a learning rate of about 3e-4.
     `options` are `LoraConfig` arguments; `modules_to_save` adds to ours.
     """
+    record_parts(model)
     present = dict(model.named_modules())
     whole = [*(name for name in NEW_MODULES if name in present), *(options.pop("modules_to_save", None) or [])]
     holder = getattr(model.stamp, "original_module", model.stamp)
