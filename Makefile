@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 OLDEST := .venv/oldest
 
-.PHONY: install demo shapes test test-oldest lint
+.PHONY: install demo shapes ablations test test-oldest lint
 
 install: $(INSTALLED)
 
@@ -24,6 +24,9 @@ runs/shapes-data/test.jsonl: | $(INSTALLED)
 
 runs/shapes/model.safetensors: | runs/shapes-data/test.jsonl $(INSTALLED)
 	$(BIN)/msgen train examples/recipes/shapes.yaml --resume_from_checkpoint last
+
+ablations: $(INSTALLED)
+	$(BIN)/python benchmarks/ablations.py
 
 test: $(INSTALLED)
 	$(BIN)/pytest

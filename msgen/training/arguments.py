@@ -79,6 +79,9 @@ class MSGeNTrainingArguments(Seq2SeqTrainingArguments):
     )
     pointer_epochs: float = flag(default=0.0, help="First train the box proposals for this long, from labels alone.")
     pointer_learning_rate: float = flag(default=2e-3, help="The learning rate of those epochs.")
+    early_stopping_patience: int | None = flag(
+        default=None, help="Stop after this many evaluations without a better --metric_for_best_model."
+    )
     do_train: bool | None = flag(default=None, help="False only evaluates. Default: train if there is training data.")  # type: ignore[assignment]
     predict_with_generate: bool = flag(default=True, help="Evaluate answers and boxes by generating.")
 
@@ -95,7 +98,7 @@ def parse_arguments(
     parser = HfArgumentParser(classes, usage="%(prog)s [RECIPE.yaml] [flags]")
     recipe: dict[str, Any] = {}
     if argv and not argv[0].startswith("-"):
-        recipe, argv = _read_recipe(Path(argv[0])), argv[1:]
+        recipe, argv = read_recipe(Path(argv[0])), argv[1:]
     settings = recipe.pop("config", None) or {}
     if unknown := sorted(set(recipe) - {name for group in classes for name in group.__dataclass_fields__}):
         raise ValueError(f"the recipe has unknown settings: {', '.join(unknown)}")
@@ -120,7 +123,7 @@ def parse_arguments(
     return model_args, settings, data_args, training_args
 
 
-def _read_recipe(path: Path) -> dict[str, Any]:
+def read_recipe(path: Path) -> dict[str, Any]:
     try:
         recipe = yaml.load(path.read_bytes(), _Loader)
     except yaml.YAMLError as error:

@@ -36,7 +36,7 @@ def make_model(args: ModelArguments, settings: dict[str, Any], train: Dataset | 
     if args.florence_name_or_path is not None:
         return from_florence(args.florence_name_or_path, **settings)
     if args.from_scratch:
-        return from_scratch(train_tokenizer(_texts(train)), **settings)
+        return from_scratch(train_tokenizer(training_texts(train)), **settings)
     return warm_start(args.text_model_name_or_path, args.vision_model_name_or_path, args.resnet_stages, **settings)
 
 
@@ -55,7 +55,7 @@ def adapt(model: Any, processor: MSGeNProcessor, rank: int, args: MSGeNTrainingA
     return model
 
 
-def _texts(dataset: Dataset) -> Iterator[str]:
+def training_texts(dataset: Dataset) -> Iterator[str]:
     for record in dataset.select_columns(["question", "answer", "explanation"]):
         yield from (" " + answer for answer in record["answer"])
         for text in [record["question"], *record["explanation"]]:

@@ -19,6 +19,7 @@ from modeling_msgen.generation_msgen import DEFAULT_MAX_LENGTH
 from processing_msgen import Piece, Region, format_notation, parse_notation
 
 from ..metrics import is_correct
+from ..tasks import CAPTION
 from .batching import MSGeNCollator
 from .data import photo_source
 
@@ -28,9 +29,9 @@ LONGEST = DEFAULT_MAX_LENGTH - 16  # a longer output was closed by the limit, an
 
 def unexplained_rows(records: Dataset, limit: int, seed: int) -> list[int]:
     """At most `limit` of them, with those on one photo together."""
-    batches = records.select_columns("explanation").iter(10_000)
-    is_bare = torch.cat([torch.tensor([not texts for texts in batch["explanation"]]) for batch in batches])
-    rows = is_bare.nonzero()[:, 0]
+    batches = records.select_columns(["question", "explanation"]).iter(10_000)
+    pairs = (pair for batch in batches for pair in zip(batch["question"], batch["explanation"], strict=True))
+    rows = torch.tensor([not texts and question != CAPTION for question, texts in pairs]).nonzero()[:, 0]
     rows = rows[torch.randperm(len(rows), generator=torch.Generator().manual_seed(seed))[:limit]].sort().values
     first: dict[int, int] = {}
     return sorted(rows.tolist(), key=lambda row: first.setdefault(hash(photo_source(records[row]["image"])), row))

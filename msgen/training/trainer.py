@@ -1,14 +1,12 @@
 """What MSGeN adds to `Seq2SeqTrainer`: scores for answers and boxes, two learning rates, and a careful push."""
 
-import statistics
 import tempfile
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch.distributed.fsdp import FSDPModule
-from transformers import EvalPrediction, Seq2SeqTrainer, Trainer, TrainerCallback
+from transformers import EarlyStoppingCallback, EvalPrediction, Seq2SeqTrainer, Trainer, TrainerCallback
 from transformers.trainer import TRAINING_ARGS_NAME
 from transformers.trainer_utils import HubStrategy
 
@@ -17,11 +15,11 @@ from processing_msgen import MSGeNProcessor
 
 from ..adapters import BOX_MODULES, NEW_MODULES, publish_adapter
 from ..building import check_pair
-from ..data.records import references
-from ..metrics import is_correct, matched_iou
+from ..metrics.scoring import SCORES, score_predictions
 from .batching import MSGeNCollator
 
 CARD_METRICS = ("accuracy", "matched_iou", "loss")
+CRITERIA = ("cider", "accuracy", "box_accuracy")
 
 
 class CarefulTrainer(Trainer):
@@ -40,7 +38,8 @@ class CarefulTrainer(Trainer):
 class MSGeNTrainer(Seq2SeqTrainer, CarefulTrainer):
     """Takes data sets of records, and an `MSGeNProcessor` as `processing_class`.
 
-    With `predict_with_generate`, evaluation reports `accuracy` and `matched_iou`, both times 100.
+    With `predict_with_generate`, evaluation reports the scores of `msgen evaluate` that need no Java, and `criterion`,
+    for choosing a checkpoint: the first of `CRITERIA` that the data has.
     """
 
     args: Any
@@ -60,6 +59,8 @@ class MSGeNTrainer(Seq2SeqTrainer, CarefulTrainer):
         kwargs.setdefault("data_collator", MSGeNCollator(processing_class))
         super().__init__(model, args, processing_class=processing_class, **kwargs)
         self.processor = processing_class
+        if patience := getattr(args, "early_stopping_patience", None):
+            self.add_callback(EarlyStoppingCallback(patience))
         if self.compute_metrics is None and self.args.predict_with_generate:
             self.compute_metrics = self._score
 
@@ -122,22 +123,14 @@ class MSGeNTrainer(Seq2SeqTrainer, CarefulTrainer):
         return super().evaluation_loop(dataloader, *args, **kwargs)
 
     def _score(self, prediction: EvalPrediction) -> dict[str, float]:
-        # IoU does not change when an axis is stretched, so boxes are compared in bins and no photo is needed.
-        sizes = [(self.processor.num_bins, self.processor.num_bins)]
-        targets = np.pad(prediction.label_ids, ((0, 0), (1, 0)))  # in place of the decoder's start token
-        outputs = self.processor.post_process_explanations(prediction.predictions, sizes)
-        wanted = self.processor.post_process_explanations(targets, sizes)
-        correct = [
-            is_correct(output["answer"], references(record, "answer"))
-            for output, record in zip(outputs, self._records, strict=True)
-        ]
-        overlaps = [
-            matched_iou(*([region["box"] for region in side["regions"]] for side in (output, reference)))
-            for output, reference in zip(outputs, wanted, strict=True)
-            if reference["regions"]
-        ]
-        scores: dict[str, list[Any]] = {"accuracy": correct, "matched_iou": overlaps}
-        return {name: 100 * statistics.fmean(values) for name, values in scores.items() if values}
+        records = list(self._records)
+        outputs = self.processor.post_process_explanations(
+            prediction.predictions, MSGeNCollator(self.processor).sizes(records)
+        )
+        scores = score_predictions(outputs, records, by=(), java=(), resamples=0)
+        found = {name: scores[name] for name in SCORES if scores[name] is not None}
+        criterion = next((name for name in CRITERIA if name in found), None)
+        return found if criterion is None else {**found, "criterion": found[criterion]}
 
 
 class StopOnNonFiniteGradient(TrainerCallback):
