@@ -31,10 +31,10 @@ def parse_notation(text: str) -> list[Piece]:
     start = 0
     for match in _TOKEN.finditer(text):
         if match["box"] is not None:
-            pieces.append(_ESCAPE.sub(r"\1", text[start : match.start()]))
-            pieces.append(Region(_ESCAPE.sub(r"\1", match["label"]).strip(), _parse_box(match)))
+            pieces.append(_unescape(text[start : match.start()]))
+            pieces.append(Region(_unescape(match["label"]).strip(), _parse_box(match)))
             start = match.end()
-    pieces.append(_ESCAPE.sub(r"\1", text[start:]))
+    pieces.append(_unescape(text[start:]))
     return [piece for piece in pieces if piece]
 
 
@@ -57,6 +57,10 @@ def _parse_box(match: re.Match[str]) -> Box:
     if x2 < x1 or y2 < y1:
         raise ValueError(f"{match[0]!r} has reversed corners: boxes are (x1, y1, x2, y2), not (x, y, width, height)")
     return x1, y1, x2, y2
+
+
+def _unescape(text: str) -> str:
+    return _ESCAPE.sub(r"\1", text) if "\\" in text else text
 
 
 def _escape(text: str) -> str:

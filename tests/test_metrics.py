@@ -13,8 +13,9 @@ from pycocoevalcap.bleu.bleu import Bleu
 from pycocoevalcap.cider.cider import Cider
 from pycocoevalcap.rouge.rouge import Rouge
 
-from msgen.metrics import Placeholders, answer_score, score_predictions, union_iou
+from msgen.metrics import Placeholders, answer_score, box_iou, score_predictions, union_iou
 from msgen.metrics.concepts import read_concepts
+from msgen.metrics.grounding import union_ious
 from msgen.metrics.intervals import estimate
 from msgen.metrics.modules import Accuracy, Grounding, TextScores
 from msgen.metrics.text import Corpus, bleu
@@ -116,13 +117,22 @@ def test_matching_is_for_the_best_total_and_spans_references():
 corner = st.tuples(*[st.integers(0, 10)] * 4).map(lambda b: (b[0], b[1], b[0] + b[2], b[1] + b[3]))
 
 
-@given(st.lists(corner, max_size=4), st.lists(corner, min_size=1, max_size=4))
-def test_union_iou_equals_that_of_painted_masks(predicted, references):
+def painted_iou(*sides):
     masks = np.zeros((2, 20, 20), bool)
-    for mask, boxes in zip(masks, (predicted, references), strict=True):
+    for mask, boxes in zip(masks, sides, strict=True):
         for x1, y1, x2, y2 in boxes:
             mask[y1:y2, x1:x2] = True
-    assert union_iou(predicted, references) == pytest.approx(masks.all(0).sum() / max(1, masks.any(0).sum()))
+    return masks.all(0).sum() / max(1, masks.any(0).sum())
+
+
+@given(st.lists(st.tuples(st.lists(corner, max_size=3), st.lists(corner, min_size=1, max_size=3)), min_size=1))
+def test_overlaps_equal_those_of_painted_masks(pairs):
+    assert union_ious(pairs).tolist() == pytest.approx([painted_iou(*pair) for pair in pairs])
+    first, second = pairs[0]
+    assert union_iou(first, second) == pytest.approx(painted_iou(first, second))
+    assert box_iou(first, second).ravel().tolist() == pytest.approx(
+        [painted_iou([a], [b]) for a in first for b in second]
+    )
 
 
 def test_every_reference_box_counts_and_an_unexplained_row_scores_zero():

@@ -18,7 +18,7 @@ class Unavailable(Exception):
 
 def java_score(name: str, predictions: Sequence[Tokens], references: Sequence[Sequence[Tokens]]) -> float:
     if importlib.util.find_spec("pycocoevalcap") is None:
-        raise Unavailable("it needs pycocoevalcap: pip install 'msgen-vqa[java-metrics]'")
+        raise Unavailable("it needs pycocoevalcap: install this package's java-metrics extra")
     if shutil.which("java") is None:
         raise Unavailable("it needs Java")
     module = importlib.import_module(f"pycocoevalcap.{name}.{name}")

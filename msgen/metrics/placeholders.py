@@ -41,9 +41,9 @@ class Placeholders:
         given: dict[Box, int] = {}
         if boxes and known:
             iou = box_iou(boxes, [box for box, _ in known])
-            allowed = iou >= self.min_iou
-            for row, column in zip(*linear_sum_assignment(iou * allowed, maximize=True), strict=True):
-                if allowed[row, column]:
+            rows, columns = linear_sum_assignment(iou * (iou >= self.min_iou), maximize=True)
+            for row, column in zip(rows.tolist(), columns.tolist(), strict=True):
+                if iou.item(row, column) >= self.min_iou:
                     given.setdefault(boxes[row], known[column][1])
         last = max((number for _, number in known), default=0)
         for box in boxes:

@@ -5,13 +5,15 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from processing_msgen import Box, Piece, Region, parse_notation
 
 from ..data.records import first_reference, references
 from ..tasks import task_of
 from .answers import answer_score, per_answer
 from .concepts import Concepts, recalled
-from .grounding import box_iou, matched_iou, union_iou
+from .grounding import box_iou, matched_iou, union_ious
 from .intervals import RESAMPLES, Estimate, estimate
 from .java import JAVA_SCORES, Unavailable, java_score
 from .placeholders import Placeholders
@@ -137,25 +139,22 @@ def _text_scores(
 
 def _box_scores(rows: list[_Row], explains: bool, resamples: int) -> Outcomes:
     """Against whichever reference explanation is nearest."""
-    scores: dict[str, list[tuple[float, _Row]]] = {name: [] for name in BOX_SCORES}
+    pairs, owners, firsts = [], [], []
     for row in rows:
-        if not (groups := list(filter(None, map(_boxes, row.explanations)))):
-            continue
-        boxes = _boxes(row.explanation)
-        scores["union_iou"].append((max(union_iou(boxes, group) for group in groups), row))
-        scores["matched_iou"].append((max(matched_iou(boxes, group) for group in groups), row))
-        if row.task == "locate":
-            scores["box_accuracy"].append((bool((box_iou(boxes[:1], groups[0][:1]) >= 0.5).any()), row))
-    outcomes: Outcomes = {}
-    for name, members in scores.items():
-        if members and explains:
-            values, owners = zip(*members, strict=True)
-            outcomes[name] = _mean(values, owners, resamples)
-        elif members:
-            outcomes[name] = "no prediction has an explanation"
-        else:
-            outcomes[name] = "no reference " + ("locates a phrase" if name == "box_accuracy" else "has a box")
-    return outcomes
+        if groups := list(filter(None, map(_boxes, row.explanations))):
+            firsts.append(len(pairs))
+            owners.append(row)
+            pairs += [(_boxes(row.explanation), group) for group in groups]
+    if not (pairs and explains):
+        return dict.fromkeys(BOX_SCORES, "no prediction has an explanation" if pairs else "no reference has a box")
+    overlaps = {"union_iou": union_ious(pairs), "matched_iou": [matched_iou(*pair) for pair in pairs]}
+    outcomes: Outcomes = {
+        name: _mean(np.maximum.reduceat(values, firsts), owners, resamples) for name, values in overlaps.items()
+    }
+    located = [(pairs[first], row) for first, row in zip(firsts, owners, strict=True) if row.task == "locate"]
+    hits = [(box_iou(ours[:1], theirs[:1]) >= 0.5).any() for (ours, theirs), _ in located]
+    found = _mean(hits, [row for _, row in located], resamples) if hits else "no reference locates a phrase"
+    return outcomes | {"box_accuracy": found}
 
 
 def _boxes(pieces: list[Piece]) -> list[Box]:
