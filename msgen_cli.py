@@ -90,7 +90,9 @@ def _add_prepare(prepare: argparse.ArgumentParser) -> None:
     )
     prepare.add_argument("--seed", type=int, default=0)
     published = prepare.add_argument_group("published data sets")
-    published.add_argument("--split", metavar="NAME", help="write every record to NAME.jsonl")
+    published.add_argument(
+        "--split", metavar="NAME", help="write one file, NAME.jsonl: every record, or the makers' split of that name"
+    )
     published.add_argument("--questions", type=Path, help="for GQA-REX, or for VQA v2's annotations")
     published.add_argument(*_spellings("scene_graphs"), type=Path, help="for GQA-REX")
     published.add_argument("--boxes", type=Path, help="for converted GQA-REX: box/ or grounding_annotation.json")

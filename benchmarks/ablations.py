@@ -50,9 +50,9 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--scenes", type=int, default=20_000)
     parser.add_argument("--held_out", type=float, default=0.01, help="the share for validation; twice that for tests")
-    parser.add_argument("--max_steps", type=int, default=6000, help="phase one takes a third as many more")
+    parser.add_argument("--max_steps", type=int, default=3000, help="phase one takes a third as many more")
     parser.add_argument("--eval_steps", type=int, default=250)
-    parser.add_argument("--patience", type=int, default=8, help="evaluations without a better CIDEr")
+    parser.add_argument("--patience", type=int, default=6, help="evaluations without a better CIDEr")
     parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="runs at a time, on a thread each")
     return parser.parse_args()
 

@@ -111,7 +111,7 @@ def _predictions(args: argparse.Namespace, records: list[Record]) -> tuple[list[
 
 
 def _report_failures(predictions: list[Record]) -> int:
-    if failed := [row for row in predictions if "error" in row]:
+    if failed := [row for row in predictions if row.get("error")]:
         first = f"record {failed[0]['id']}: {failed[0]['error']}"
         print(f"msgen: {len(failed)} of {len(predictions)} rows failed, the first being {first}", file=sys.stderr)
     return int(bool(failed))
@@ -142,7 +142,7 @@ def _evaluate(args: argparse.Namespace) -> int:
     rule = Placeholders(args.min_iou, args.placeholder, args.keep_labels)
     by = list(dict.fromkeys([*GROUP_FIELDS, *args.by]))
     scores = score_predictions(predictions, records, rule, concepts, by, () if args.no_java else JAVA_SCORES)
-    scores |= {"failed": sum("error" in row for row in predictions), "settings": settings}
+    scores |= {"failed": sum(bool(row.get("error")) for row in predictions), "settings": settings}
     print(json.dumps(scores, indent=2) if args.json else "\n".join(map(_printable, format_scores(scores))))
     return _report_failures(predictions)
 

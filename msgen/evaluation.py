@@ -19,7 +19,7 @@ def read_predictions(path: Path) -> Iterator[Record]:
     """Unlike other records, these need no photo or question. An id is the line's number by default."""
     for number, row in read_json_lines(path):
         with reading(f"{path}, line {number}"):
-            if "answer" not in row and "error" not in row:
+            if "answer" not in row and not row.get("error"):
                 raise ValueError(f"'answer' is missing; the fields are {list(row)}")
             if len(references(row, "answer")) > 1 or len(references(row, "explanation")) > 1:
                 raise ValueError("a prediction has one answer and at most one explanation")
@@ -53,7 +53,7 @@ def submission(predictions: Iterable[Record], server: str) -> str:
     entries: list[dict[str, Any]] = []
     for row in predictions:
         with reading(f"prediction {row['id']}"):
-            if "error" in row:
+            if row.get("error"):
                 raise ValueError(f"it failed: {row['error']}")
             answer = (first_reference(row, "answer") or "").lower()  # both servers compare letter for letter
             if server == "gqa":

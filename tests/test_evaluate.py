@@ -36,7 +36,9 @@ def test_breakdowns_and_failed_rows_in_the_table(tmp_path, capsys):
         for kind, part, site in kinds
     ]
     references = write(tmp_path / "r.jsonl", rows)
-    predictions = write(tmp_path / "p.jsonl", [{"answer": "a"}, {"error": "no photo"}, {"answer": "A"}])
+    predictions = write(
+        tmp_path / "p.jsonl", [{"answer": "a"}, {"answer": "a", "error": "no photo"}, {"answer": "A", "error": None}]
+    )
     scores = evaluate(capsys, references, "--predictions", predictions, "--by", "site", status=1)
     found = {
         field: {name: value["score"] for name, value in scores[f"accuracy_by_{field}"].items()}

@@ -16,6 +16,7 @@ from transformers import AutoModel
 
 import msgen
 from modeling_msgen.heads_msgen import MSGeNPointer
+from msgen.data.records import read_records, write_records
 from msgen.tasks import CAPTION
 from msgen_cli import main
 
@@ -93,6 +94,16 @@ class TestRecipes:
             assert (last["eval_criterion"], "eval_cider" in last) == (last["eval_accuracy"], False)
         assert msgen.load("runs/vqa-v2")(make_photos()[0], "How many mugs?")["explanation"]
 
+    def test_vqa_is_validated_on_the_explained_answers_that_it_will_submit(self):
+        for part in make_model(recipe="paper"):  # a random model, whose direct answers are others
+            part.save_pretrained("runs/random")
+        own = msgen.load("runs/random")(rows := list(read_records("runs/data/vqa/validation.jsonl")), max_length=40)
+        write_records("own.jsonl", (row | {"answer": found["answer"]} for row, found in zip(rows, own, strict=True)))
+        flags = ["--model_name_or_path=runs/random", "--validation_file=own.jsonl", "--do_train=false"]
+        for is_explained in (True, False):
+            train("vqa_v2", *flags, "--output_dir=runs/own", f"--eval_explained={is_explained}")
+            assert json.loads(Path("runs/own/eval_results.json").read_text())["eval_accuracy"] == 100 * is_explained
+
     def test_a_variant_is_a_flag_on_both_phases(self):
         variant = {"order": "alpha", "use_box_labels": False, "use_pointer": False}
         train("phase_one", "--from_scratch", "--output_dir=runs/one", "--max_steps=1", *overrides(**TINY, **variant))
@@ -138,9 +149,10 @@ def test_a_replaced_pointer_trains_and_reloads_only_as_itself(tmp_path, monkeypa
         "output_dir": str(tmp_path / "model"),
     }
     files.dump(tmp_path / "recipe.yaml", recipe | {"train_file": str(write_examples(tmp_path))})
-    monkeypatch.setattr(sys, "argv", ["", str(tmp_path / "recipe.yaml")])
+    monkeypatch.setattr(sys, "argv", ["", str(tmp_path / "recipe.yaml"), "--config_overrides", "order=alpha"])
     runpy.run_path(str(ROOT / "examples/replace_pointer.py"), run_name="__main__")
     model, processor = msgen.load_checkpoint(tmp_path / "model")
+    assert model.config.order == "alpha"
     assert model.pointer.shift.bias.any()  # it starts at zero
     torch.save((batch := dict(make_batch(processor)), model(**batch).logits), tmp_path / "expected.pt")
     script = """if True:

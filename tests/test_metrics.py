@@ -177,6 +177,10 @@ def test_vqa_normalises_only_when_people_disagree(answer, vote, is_same):
     assert answer_score(answer, [vote] * 10) == 0
 
 
+def test_a_blank_vote_is_a_vote():
+    assert scored(["b"], [["a"] * 8 + ["b", ""]], "answer")["accuracy"] == pytest.approx(30)
+
+
 def test_a_small_set_of_answers_gets_precision_recall_and_the_majority():
     scores = scored(["ok", "OK.", "worn", "ok", "rust"], ["ok", "ok", "ok", "worn", "cut"], "answer")
     assert scores["accuracy"] == 40

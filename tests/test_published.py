@@ -35,15 +35,19 @@ def prepare(tmp_path, capsys):
 def test_gqa_keeps_balanced_questions_with_their_types(tmp_path, prepare):
     questions = files.gqa(tmp_path)[2]
     (tmp_path / "images/71.jpg").unlink()
-    splits, printed = prepare(questions, "--split", "val")
-    assert splits["val"][0] == {
+    assert "1 photos are missing" in prepare(questions, "--split", "val", status=1)[1]
+    splits, printed = prepare(questions, "--validation_ids", ".")
+    assert splits["validation"][0] == {
         **{"id": "0700", "image": str(tmp_path / "images/70.jpg"), "question": "What color is the mug?"},
         **{"answer": "red", "type": "query", "semantic_type": "attr", "form": "open"},
     }
-    assert "val: 11\n" in printed
+    assert "validation: 11\n" in printed
     assert "(not balanced): 12\n" in printed
     assert "(photo missing or unreadable): 1\n" in printed
     assert "val: 24\n" in prepare(questions, "--split", "val", "--unbalanced", "--without_photos", output="all")[1]
+    files.photo(tmp_path / "images/71.jpg", 0)
+    assert "from other files, photos or flags" in prepare(questions, "--validation_ids", ".", status=1)[1]
+    assert "0700 comes twice" in prepare(questions, questions, status=1, output="twice")[1]
 
 
 def test_the_result_is_reused_until_a_file_changes(tmp_path, prepare):
@@ -53,7 +57,7 @@ def test_the_result_is_reused_until_a_file_changes(tmp_path, prepare):
     assert prepare(*flags) == first
     assert (tmp_path / "out/train.jsonl").stat().st_mtime_ns == written
     flags[-1].write_text(flags[-1].read_text().replace("table", "desk"))
-    assert "already exists" in prepare(*flags, status=1)[1]
+    assert "from other files" in prepare(*flags, status=1)[1]
 
 
 def test_a_cut_file_is_named_and_leaves_nothing(tmp_path, prepare):
@@ -119,6 +123,7 @@ def test_every_caption_trains_and_all_are_references(tmp_path, prepare):
 def test_refcoco_keeps_its_own_splits(tmp_path, prepare):
     splits, _ = prepare(files.refcoco(tmp_path), "--validation_ids", "7[012]$", "--test_ids", "73$")
     assert {name: len(rows) for name, rows in splits.items()} == {"testA": 1, "val": 1, "validation": 1, "train": 9}
+    assert prepare(files.refcoco(tmp_path), "--split", "testA", output="one")[0] == {"testA": splits["testA"]}
     (record,) = splits["testA"]
     assert find_regions(record["explanation"]) == [("left [mug]", (10.5, 15, 70.5, 55))]
     assert record["image"] == str(tmp_path / "train2014/COCO_train2014_000000000070.jpg")
@@ -193,15 +198,21 @@ def test_hub_vqa_writes_a_repeated_photo_once(tmp_path, prepare):
     assert [record.get("answer") for record in splits["val"]] == [["2"] * 10, None]
     assert len(os.listdir(tmp_path / "out/images")) == 1
     assert len(prepare(folder / "default/validation.parquet", "--split", "all", output="file")[0]["all"]) == 2
+    (tmp_path / "script").mkdir()
+    (tmp_path / "script/script.py").write_text("")
+    assert "as a Hub data set" in prepare(tmp_path / "script", status=1, output="other")[1]
 
 
 def test_both_hub_copies_of_refcoco_give_the_same_box(tmp_path, prepare):
     lmms = {"question_id": "1", "question": "?", "image": embedded(), "answer": ["left mug"], "bbox": [10, 15, 60, 40]}
     jxu = {"captions": ["left mug"], "sent_ids": [8], "bbox": [10, 15, 70, 55], "image_path": "coco/train2014/a.jpg"}
     files.photo(tmp_path / "photos/a.jpg", 0)
-    first, _ = prepare(write_hub_set(tmp_path / "lmms", {"default": {"testA": [lmms]}}))
+    first, _ = prepare(
+        write_hub_set(tmp_path / "lmms", {"default": {name: [lmms] for name in ("test", "testA", "testB")}})
+    )
     folder = write_hub_set(tmp_path / "jxu", {"default": {"test": [jxu], "testB": [jxu]}})
     second, _ = prepare(folder, "--images", tmp_path / "photos", output="second")
+    assert [len(first[name]) for name in ("test", "testA", "testB")] == [1, 1, 1]
     assert first["testA"][0]["explanation"] == second["testA"][0]["explanation"] == "[left mug](10, 15, 70, 55)"
 
 
@@ -210,9 +221,11 @@ def test_visual_cot_and_an_unknown_layout(tmp_path, prepare):
     row = {"question": "Who?", "answer": "man", "image": "7.jpg", "width": 100, "height": 80, "bboxs": [[1, 2, 30, 40]]}
     rows = [row, row | {"bboxs": [[1, 2, 300, 40]]}, row | {"width": 200}]
     (path := tmp_path / "gqa_cot_train.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    splits, printed = prepare(path, "--split", "all")
-    assert [find_regions(record["explanation"]) for record in splits["all"]] == [[("region", (1, 2, 30, 40))]]
-    assert "(a box does not fit the photo): 1" in printed
+    (other := tmp_path / "cub_cot_train.jsonl").write_text(json.dumps(row))
+    splits, printed = prepare(path, other, "--split", "all")
+    explained = "it is seen in the [region](1, 2, 30, 40)"
+    assert [record.get("explanation") for record in splits["all"]] == [explained, None, None, explained]
+    assert "does not fit the photo): 1" in printed
     assert "(upright size differs from the annotations): 1" in printed
     path.write_text('{"text": "a"}')
     assert "no known layout has the columns text" in prepare(path, status=1, output="other")[1]

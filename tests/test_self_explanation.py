@@ -40,6 +40,7 @@ def test_new_answers_are_learned_and_still_explained(tmp_path, monkeypatch, caps
         rows[0],
         *({**row, "answer": a, "explanation": None} for row, a in zip(rows[1:], answers[1:], strict=True)),
     ]
+    mixed[2]["answer"] = ["tea", ANSWERS[2]]  # the model's own answer is accepted, but is not the one trained
     (tmp_path / "mixed.jsonl").write_text("".join(json.dumps(row) + "\n" for row in mixed))
     flags += ["--model_name_or_path", "taught", "--train_file", "mixed.jsonl", "--max_steps", "100", "--use_peft"]
     assert main([*flags, "--output_dir", "tuned"]) == 0

@@ -18,6 +18,7 @@ weight_decay: 0.01
 bf16: auto
 
 eval_strategy: steps
+eval_explained: true
 eval_steps: 2000
 save_steps: 2000
 max_eval_samples: 5000

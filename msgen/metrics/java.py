@@ -1,10 +1,12 @@
 """METEOR and SPICE, from pycocoevalcap's Java programs."""
 
+import contextlib
 import importlib
 import importlib.util
+import os
 import shutil
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from .text import Tokens
@@ -27,12 +29,25 @@ def java_score(name: str, predictions: Sequence[Tokens], references: Sequence[Se
         raise Unavailable("it needs Stanford CoreNLP: python -m pycocoevalcap.spice.get_stanford_models")
     scorer = getattr(module, name.capitalize())()
     try:
-        score, _ = scorer.compute_score(
-            {index: [" ".join(tokens) for tokens in group] for index, group in enumerate(references)},
-            {index: [" ".join(tokens)] for index, tokens in enumerate(predictions)},
-        )
+        with _output_to_standard_error():
+            score, _ = scorer.compute_score(
+                {index: [" ".join(tokens) for tokens in group] for index, group in enumerate(references)},
+                {index: [" ".join(tokens)] for index, tokens in enumerate(predictions)},
+            )
     except (OSError, ValueError, subprocess.SubprocessError) as error:
         if name == "meteor" and scorer.lock.locked():  # its destructor would wait for ever
             scorer.lock.release()
         raise Unavailable(f"its Java program failed: {error}") from error
     return float(score)
+
+
+@contextlib.contextmanager
+def _output_to_standard_error() -> Iterator[None]:
+    """SPICE's program prints its running time, which would spoil our JSON."""
+    original = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        os.dup2(original, 1)
+        os.close(original)

@@ -11,7 +11,7 @@ from processing_msgen import Box, Piece, Region, parse_notation
 
 from ..data.records import first_reference, references
 from ..tasks import task_of
-from .answers import answer_score, per_answer
+from .answers import VQA_ANSWERS, answer_score, per_answer
 from .concepts import Concepts, recalled
 from .grounding import box_iou, matched_iou, union_ious
 from .intervals import RESAMPLES, Estimate, estimate
@@ -98,6 +98,9 @@ def _rows(predictions: Sequence[Mapping[str, Any]], records: Sequence[Mapping[st
     rows, photos = [], dict[str, int]()
     for prediction, record in zip(predictions, records, strict=True):
         answers, photo = references(record, "answer"), photos.setdefault(str(record.get("image")), len(photos))
+        if isinstance(votes := record.get("answer"), list) and len(votes) == VQA_ANSWERS and answers:
+            answers += [""] * (VQA_ANSWERS - len(answers))  # a blank vote is still a vote
+        prediction = {} if prediction.get("error") else prediction
         given = first_reference(prediction, "answer") or ""
         reason = parse_notation(first_reference(prediction, "explanation") or "")
         reasons = [parse_notation(text) for text in references(record, "explanation")]
@@ -139,7 +142,8 @@ def _text_scores(
 
 def _box_scores(rows: list[_Row], explains: bool, resamples: int) -> Outcomes:
     """Against whichever reference explanation is nearest."""
-    pairs, owners, firsts = [], [], []
+    pairs: list[tuple[list[Box], list[Box]]] = []
+    owners, firsts = [], []
     for row in rows:
         if groups := list(filter(None, map(_boxes, row.explanations))):
             firsts.append(len(pairs))
@@ -147,7 +151,7 @@ def _box_scores(rows: list[_Row], explains: bool, resamples: int) -> Outcomes:
             pairs += [(_boxes(row.explanation), group) for group in groups]
     if not (pairs and explains):
         return dict.fromkeys(BOX_SCORES, "no prediction has an explanation" if pairs else "no reference has a box")
-    overlaps = {"union_iou": union_ious(pairs), "matched_iou": [matched_iou(*pair) for pair in pairs]}
+    overlaps = {"union_iou": union_ious(pairs), "matched_iou": np.array([matched_iou(*pair) for pair in pairs])}
     outcomes: Outcomes = {
         name: _mean(np.maximum.reduceat(values, firsts), owners, resamples) for name, values in overlaps.items()
     }

@@ -40,8 +40,9 @@ class ModelArguments:
     vlm_name_or_path: str | None = flag(default=None, help="Or a SmolVLM, for the vision-language trunk.")
     florence_name_or_path: str | None = flag(default=None, help="Or a Florence-2, for the paper's trunk.")
     from_scratch: bool = flag(default=False, help="Random weights, and a vocabulary learned from the training data.")
-    config_overrides: list[str] = flag(
-        default_factory=list, help="MSGeNConfig settings, as in: order=alpha recipe=paper image_size=224"
+    config_overrides: list[str] = field(
+        default_factory=list,
+        metadata={"help": "MSGeNConfig settings, as in: order=alpha recipe=paper image_size=224", "action": "extend"},
     )
     freeze_vision: bool = flag(default=False, help="Do not train the ResNet or the vision tower.")
     use_peft: bool = flag(default=False, help="Train only LoRA, the heads and the coordinate rows.")
@@ -81,6 +82,9 @@ class MSGeNTrainingArguments(Seq2SeqTrainingArguments):
     pointer_learning_rate: float = flag(default=2e-3, help="The learning rate of those epochs.")
     early_stopping_patience: int | None = flag(
         default=None, help="Stop after this many evaluations without a better --metric_for_best_model."
+    )
+    eval_explained: bool = flag(
+        default=False, help="Evaluate explained answers also on records that have no explanation."
     )
     do_train: bool | None = flag(default=None, help="False only evaluates. Default: train if there is training data.")  # type: ignore[assignment]
     predict_with_generate: bool = flag(default=True, help="Evaluate answers and boxes by generating.")

@@ -88,7 +88,8 @@ def _explain(model: Any, collator: MSGeNCollator, records: Sequence[Any], option
     chosen = []
     for record, size in zip(records, sizes, strict=True):
         draws = [draw for draw, length in itertools.islice(outputs, len(ids) // len(records)) if length <= LONGEST]
-        agreeing = [draw["explanation"] for draw in draws if is_correct(draw["answer"], record["answer"])]
+        # With the answer that is trained: another of VQA's ten may be its opposite.
+        agreeing = [draw["explanation"] for draw in draws if is_correct(draw["answer"], record["answer"][:1])]
         corrected = [correct(draw["explanation"], draw["answer"], record["answer"][0]) for draw in draws]
         fitting = (text for text in agreeing + corrected if text and _is_encodable(processor, record, text, size))
         chosen.append(next(fitting, None))

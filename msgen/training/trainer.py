@@ -1,5 +1,6 @@
 """What MSGeN adds to `Seq2SeqTrainer`: scores for answers and boxes, two learning rates, and a careful push."""
 
+import functools
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ from ..metrics.scoring import SCORES, score_predictions
 from .batching import MSGeNCollator
 
 CARD_METRICS = ("accuracy", "matched_iou", "loss")
+PROMPT = ("input_ids", "attention_mask")
 CRITERIA = ("cider", "accuracy", "box_accuracy")
 
 
@@ -99,7 +101,7 @@ class MSGeNTrainer(Seq2SeqTrainer, CarefulTrainer):
             Path(folder, TRAINING_ARGS_NAME).unlink()  # a pickle, with paths and the token
             return (publish_adapter if hasattr(self.model, "peft_config") else publish)(Path(folder), **options)
 
-    def prediction_step(self, *args: Any, **kwargs: Any) -> Any:
+    def prediction_step(self, model: Any, inputs: Any, prediction_loss_only: bool, *args: Any, **kwargs: Any) -> Any:
         # Generation reads the word tables only when some row needs them, so processes could not gather them in step.
         for table in (self.model.get_input_embeddings(), self.model.get_output_embeddings()):
             if isinstance(table, FSDPModule):
@@ -107,14 +109,19 @@ class MSGeNTrainer(Seq2SeqTrainer, CarefulTrainer):
                 table.unshard()
         # Accelerate wraps only the outermost forward, which generate() goes around.
         with self.accelerator.autocast():
-            return super().prediction_step(*args, **kwargs)
+            prompts = {name: inputs.pop(f"asked_{name}") for name in PROMPT if f"asked_{name}" in inputs}
+            output = super().prediction_step(model, {**inputs, **prompts}, prediction_loss_only, *args, **kwargs)
+            return (super().prediction_step(model, inputs, True)[0], *output[1:]) if prompts else output
 
     def get_eval_dataloader(self, *args: Any, **kwargs: Any) -> Any:
         drops, self.args.dataloader_drop_last = self.args.dataloader_drop_last, False  # that is for training
+        collator = self.data_collator
+        if getattr(self.args, "eval_explained", False):
+            self.data_collator = functools.partial(_with_prompts, collator)
         try:
             return super().get_eval_dataloader(*args, **kwargs)
         finally:
-            self.args.dataloader_drop_last = drops
+            self.args.dataloader_drop_last, self.data_collator = drops, collator
 
     def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
         self._records = dataloader.dataset
@@ -131,6 +138,12 @@ class MSGeNTrainer(Seq2SeqTrainer, CarefulTrainer):
         found = {name: scores[name] for name in SCORES if scores[name] is not None}
         criterion = next((name for name in CRITERIA if name in found), None)
         return found if criterion is None else {**found, "criterion": found[criterion]}
+
+
+def _with_prompts(collator: Any, records: list[Any]) -> dict[str, torch.Tensor]:
+    """The loss keeps the prompts that fit its labels, and generation gets those that ask for an explanation."""
+    prompts = collator.encode_text(records, with_labels=False)
+    return {**collator(records), **{f"asked_{name}": prompts[name] for name in PROMPT}}
 
 
 class StopOnNonFiniteGradient(TrainerCallback):

@@ -23,25 +23,29 @@ type Layout = Callable[[Source, str, Any], Iterable[Record]]
 
 def read_hub(path: Path, source: Source) -> Iterator[Record]:
     if path.suffix == ".jsonl":
-        yield from converted(path, read_json_lines(path), lambda key, row: _layout(row)(source, key, row))
+        lines = ((f"{path.stem}-{number}", row) for number, row in read_json_lines(path))
+        yield from converted(path, lines, lambda key, row: _layout(row)(source, key, row))
         return
     splits = _load(path, source.config)
     if (source.config or "").endswith("_instructions"):  # lmms-lab/GQA keeps the photos in a second configuration
         for photos in _load(path, str(source.config).replace("_instructions", "_images")).values():
             for row in photos:
                 _save_photo(source, row["image"], f"{row['id']}.jpg")
-    names = {"validation": "val", "test": "testA" if "testB" in splits else "test"}
+    names = {"validation": "val"} | ({"test": "testA"} if "testB" in splits and "testA" not in splits else {})  # jxu124
     for name, rows in splits.items():
-        entries = ((f"{name}-{index}", row) for index, row in enumerate(rows))
+        entries = ((f"{path.stem if path.is_file() else name}-{index}", row) for index, row in enumerate(rows))
         for record in converted(path, entries, functools.partial(_layout(rows.column_names), source)):
             yield record if path.is_file() else record | {"split": names.get(name, name)}
 
 
 def _load(path: Path, config: str | None) -> dict[str, datasets.Dataset]:
-    if path.is_file():
-        splits = datasets.load_dataset("parquet", data_files=str(path))
-    else:
-        splits = datasets.load_dataset(path.as_posix(), config)
+    try:
+        if path.is_file():
+            splits = datasets.load_dataset("parquet", data_files=str(path))
+        else:
+            splits = datasets.load_dataset(path.as_posix(), config)
+    except (RuntimeError, datasets.exceptions.DatasetsError) as error:
+        raise ValueError(f"cannot read {path} as a Hub data set: {error.__cause__ or error}") from error
     undecoded = datasets.Image(decode=False)
     return {
         str(name): rows.cast_column("image", undecoded)
