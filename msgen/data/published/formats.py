@@ -27,10 +27,10 @@ SAMPLE = 1000  # of records, to find the photos' folder by
 
 def detect_format(path: Path) -> str | None:
     """A key of `READERS`, by the fields of the first entry. `None` may be box annotations."""
-    if path.suffix in (".p", ".pkl", ".pickle"):
+    if path.suffix.lower() in (".p", ".pkl", ".pickle"):
         return "refcoco"
     is_hub_id = len(path.parts) == 2 and not path.is_absolute() and not path.suffix
-    if path.suffix in (".jsonl", ".parquet") or path.is_dir() or (is_hub_id and not path.exists()):
+    if path.suffix.lower() in (".jsonl", ".parquet") or path.is_dir() or (is_hub_id and not path.exists()):
         return "hub"
     fields: set[str] = set()
     for prefix, event, value in json_events(path):

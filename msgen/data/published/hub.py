@@ -22,7 +22,7 @@ type Layout = Callable[[Source, str, Any], Iterable[Record]]
 
 
 def read_hub(path: Path, source: Source) -> Iterator[Record]:
-    if path.suffix == ".jsonl":
+    if path.suffix.lower() == ".jsonl":
         lines = ((f"{path.stem}-{number}", row) for number, row in read_json_lines(path))
         yield from converted(path, lines, lambda key, row: _layout(row)(source, key, row))
         return
@@ -123,7 +123,7 @@ def _layout(columns: Iterable[str]) -> Layout:
 
 def holds_photos(source: Source) -> bool:
     path = source.paths[0]
-    if path.suffix == ".jsonl":
+    if path.suffix.lower() == ".jsonl":
         return False
     features = (rows.features.get("image") for rows in _load(path, source.config).values())
     return (source.config or "").endswith("_instructions") or any(isinstance(f, datasets.Image) for f in features)
