@@ -29,11 +29,7 @@ def test_it_is_small_and_names_no_folder():
 def test_it_finds_denies_and_names_what_is_pointed_at(vqa):
     questions = ["Where is the cup?", "Is there a cup?", "Is there a dog?", f"What is [this]{CUP}?"]
     where, cup, dog, pointed = vqa(PHOTO, questions, batch_size=4)
-    for result in (where, cup):
-        x1, y1, x2, y2 = result["regions"][0]["box"]
-        assert CUP[0] < (x1 + x2) / 2 < CUP[2]
-        assert CUP[1] < (y1 + y2) / 2 < CUP[3]
-    assert box_iou([pointed["regions"][0]["box"]], [CUP]).item() > 0.5
+    assert (box_iou([result["regions"][0]["box"] for result in (where, cup, pointed)], [CUP]) > 0.5).all()
     assert (cup["answer"], dog["answer"], dog["regions"]) == ("yes", "no", [])
     assert pointed["answer"] in ("cup", "mug", "coffee", "coffee cup")
     direct = vqa(PHOTO, "What drink is this?", direct=True)
