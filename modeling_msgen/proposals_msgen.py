@@ -6,7 +6,7 @@ the other three edges, and two objects of a kind do not share a box.
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import torch
 from torch import nn
@@ -85,7 +85,7 @@ class Proposals(NamedTuple):
         weights = (scores[..., None] + agreement.cumsum(-1) - agreement).log_softmax(1)
         return (weights[..., None] + bumps).logsumexp(1) + math.log(num_bins)
 
-    def voted(self) -> Proposals:
+    def voted(self) -> Self:
         """For search. Each box is scored by its expected IoU, and moved to the mean of those that overlap it.
 
         The mixture's own peak is wherever a patch is surest, which is on a small object or on a part of a large one.
@@ -98,11 +98,11 @@ class Proposals(NamedTuple):
         with torch.autocast(edges.device.type, enabled=False):  # half precision cannot tell neighbouring bins apart
             moved = (votes @ (precisions * edges)) / (votes @ precisions)
         expected = support.sum(-1).clamp(min=1e-30)
-        return Proposals(VOTE_SHARPNESS * expected.log(), moved, torch.full_like(spreads, VOTED_SPREAD))
+        return type(self)(VOTE_SHARPNESS * expected.log(), moved, torch.full_like(spreads, VOTED_SPREAD))
 
-    def _best(self, limit: int) -> Proposals:
+    def _best(self, limit: int) -> Self:
         scores, best = self.scores.topk(min(limit, self.scores.shape[1]))
-        return Proposals(scores, *(values.take_along_dim(best[..., None], 1) for values in self[1:]))
+        return type(self)(scores, *(values.take_along_dim(best[..., None], 1) for values in self[1:]))
 
 
 def _pairwise_iou(edges: torch.Tensor) -> torch.Tensor:
