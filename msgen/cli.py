@@ -1,9 +1,9 @@
 """What the subcommands do. `msgen_cli` parses their flags."""
 
 import argparse
+import itertools
 import json
 import sys
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -94,20 +94,14 @@ def _predictions(args: argparse.Namespace, records: list[Record]) -> tuple[list[
         _refuse_existing(args.output)
     vqa, options = _load(args)
     vqa(Image.new("RGB", (1, 1)), "?", **options)  # options that no row can meet fail here, not once in each row
-    settings, kept = describe_run(vqa, args.model, options, args.seed), []
-
-    def answering() -> Iterator[Record]:
-        rows = predict(vqa, records, args.batch_size, **options)
-        for row in tqdm(rows, total=len(records), unit="question", disable=None):
-            kept.append(row)
-            yield row
-
-    if args.output is None:
-        return list(answering()), settings
-    args.output.parent.mkdir(parents=True, exist_ok=True)
-    settings_file(args.output).write_text(json.dumps(settings, indent=2))
-    write_records(args.output, answering())
-    return kept, settings
+    settings = describe_run(vqa, args.model, options, args.seed)
+    rows = predict(vqa, records, args.batch_size, **options)
+    kept, written = itertools.tee(tqdm(rows, total=len(records), unit="question", disable=None))
+    if args.output is not None:
+        args.output.parent.mkdir(parents=True, exist_ok=True)
+        settings_file(args.output).write_text(json.dumps(settings, indent=2))
+        write_records(args.output, written)
+    return list(kept), settings
 
 
 def _report_failures(predictions: list[Record]) -> int:
@@ -134,10 +128,8 @@ def _evaluate(args: argparse.Namespace) -> int:
     elif args.output is not None:
         raise ValueError("--output keeps a --model's predictions; to keep the scores, redirect them")
     else:
-        predictions, file = (
-            in_order_of(records, list(read_predictions(args.predictions))),
-            settings_file(args.predictions),
-        )
+        predictions = in_order_of(records, list(read_predictions(args.predictions)))
+        file = settings_file(args.predictions)
         settings = json.loads(file.read_bytes()) if file.exists() else None
     rule = Placeholders(args.min_iou, args.placeholder, args.keep_labels)
     by = list(dict.fromkeys([*GROUP_FIELDS, *args.by]))

@@ -10,6 +10,8 @@ from typing import Any
 
 from processing_msgen import parse_notation
 
+from .streaming import reading
+
 type Record = dict[str, Any]
 
 
@@ -28,12 +30,10 @@ def read_records(path: str | os.PathLike[str], require_answer: bool = False) -> 
     """Yield checked records, with `image` made absolute and `id` defaulting to the line number."""
     folder = os.path.realpath(Path(path).parent)
     for number, record in read_json_lines(path):
-        try:
+        with reading(f"{path}, line {number}"):
             check_record(record, require_answer)
             if not isinstance(record["image"], str):
                 raise ValueError(f"'image' must be a path, not {record['image']!r}")
-        except ValueError as error:
-            raise ValueError(f"{path}, line {number}: {error}") from error
         record["image"] = os.path.normpath(os.path.join(folder, record["image"]))
         if record.get("id") is None:
             record["id"] = str(number)
