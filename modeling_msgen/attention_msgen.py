@@ -27,6 +27,12 @@ def attend(
     """(batch, heads, length, width) -> (batch, length, heads, width). Several query heads may share a key head."""
     is_slow = value.is_cpu and value.dtype == torch.bfloat16 and query.shape[2] in PLAIN_LENGTHS
     is_mask_implied = attention_mask is None and module.is_causal
+    if not is_slow and attention_mask is not None and not module.training and query.shape[1] > key.shape[1]:
+        # Given a mask, Transformers would copy the keys for each query head. As more queries, the heads read one copy.
+        folded = query.reshape(*key.shape[:2], -1, query.shape[-1])
+        mask = attention_mask.repeat(1, 1, query.shape[1] // key.shape[1], 1)
+        output = nn.functional.scaled_dot_product_attention(folded, key, value, mask, scale=kwargs["scaling"])
+        return output.reshape(query.shape).transpose(1, 2), None
     if not is_slow or is_mask_implied or kwargs.get("dropout"):
         return sdpa_attention_forward(module, query, key, value, attention_mask, **kwargs)
     if attention_mask is not None and attention_mask.dtype == torch.bool:

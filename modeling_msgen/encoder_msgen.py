@@ -1,7 +1,7 @@
 """The Multimodal Encoder (section 3.2): patches and question tokens, fused by self-attention."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -30,6 +30,13 @@ class MSGeNEncoderOutput(BaseModelOutput):
     attention_mask: torch.Tensor | None = None
     patch_features: torch.Tensor | None = None
     asked: torch.Tensor | None = None
+
+
+class Sight(NamedTuple):
+    """What the encoder takes from each row's photo, whatever the question."""
+
+    tokens: torch.Tensor
+    patches: torch.Tensor | None  # V′
 
 
 class MSGeNFusionLayer(MSGeNLayer):
@@ -64,6 +71,14 @@ class MSGeNBaseEncoder(MSGeNPreTrainedModel):
         words = self.embed_tokens(ids.masked_fill(added >= 0, self.config.pad_token_id))
         return torch.where(added[..., None] >= 0, self.embed_added(added.clamp(min=0)).to(words.dtype), words)
 
+    def see(self, images: torch.Tensor, *args: Any) -> Sight:
+        """Run the vision module, once for consecutive rows with the same photo."""
+        is_new = [True, *(not a.equal(b) for a, b in zip(images[1:], images[:-1], strict=True))]
+        if all(is_new) or images.requires_grad:  # a saliency map needs each row's own gradient
+            return Sight(*self.vision(images, *args))
+        photos = torch.tensor(is_new, device=images.device).cumsum(0) - 1
+        return Sight(*(part if part is None else part[photos] for part in self.vision(images[is_new], *args)))
+
     def check_inputs(self, input_ids: torch.Tensor | None, images: torch.Tensor | None) -> torch.Tensor:
         if input_ids is None or images is None or len(input_ids) != len(images):
             raise ValueError("the model needs input_ids and pixel_values, with one image for each question")
@@ -97,11 +112,13 @@ class MSGeNEncoder(MSGeNBaseEncoder):
     def forward(
         self,
         input_ids: torch.Tensor,
-        pixel_values: torch.Tensor,
+        pixel_values: torch.Tensor | None = None,
         attention_mask: torch.Tensor | None = None,
+        sight: Sight | None = None,
         **kwargs: Any,
     ) -> MSGeNEncoderOutput:
-        image, patch_features = self.vision(self.check_inputs(input_ids, pixel_values))
+        """`sight`, from `self.see`, may stand in for `pixel_values`."""
+        image, patch_features = sight or self.see(self.check_inputs(input_ids, pixel_values))
         start = 0
         if self.config.is_florence:  # its pooled token moves behind the patches, where the relative bias ends
             start = image.shape[1]

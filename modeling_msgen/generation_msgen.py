@@ -9,6 +9,7 @@ from transformers import GenerationConfig, LogitsProcessor
 
 from .configuration_msgen import MSGeNConfig
 from .grammar_msgen import Grammar, Kind, Slot, Symbol
+from .proposals_msgen import Proposals
 
 DEFAULT_MAX_LENGTH = 128
 # A long explanation must leave this many extra tokens to the answer, or a quarter of the spare room if that is less.
@@ -20,6 +21,13 @@ class Options(NamedTuple):
 
     speak: torch.Tensor
     point: torch.Tensor
+
+
+class OpenBox(NamedTuple):
+    """The box that a row is writing, or would begin next."""
+
+    key: tuple[int, ...]  # the example and the ids before x1, since beams change rows
+    bins: list[int]  # so far
 
 
 class MSGeNLogitsProcessor(LogitsProcessor):
@@ -49,28 +57,44 @@ class MSGeNLogitsProcessor(LogitsProcessor):
         self.grammars = [grammars[flag] for flag in direct]
         self._masks: dict[tuple[Grammar, frozenset[Symbol]], torch.Tensor] = {}
         self._started = False
-        self._box_starts: dict[tuple[int, ...], torch.Tensor] = {}
+        self._proposals: dict[tuple[int, ...], Proposals] = {}
+        self._unread = 0
 
     def plan(self, ids: torch.Tensor) -> None:
         """Work out which tokens are legal after `ids`, (rows, length). Beams are reordered, so nothing is carried."""
         if not self._started:
             self._start(ids)
-        self.ids = ids
-        masks, options, floors = [], [], []
+        self.ids, first = ids, self.config.coordinate_token_id
+        self._boxes: list[OpenBox] = []
+        masks, flags, floors = [], [], []
         for index, row in enumerate(ids.tolist()):
-            grammar = self.grammars[index * len(self.grammars) // len(ids)]
+            grammar = self.grammars[example := index * len(self.grammars) // len(ids)]
             state = functools.reduce(grammar.advance, row[1:], grammar.start)
             symbols = grammar.legal(state, self.max_length - len(row), self.reserve)
             masks.append(self._mask(grammar, symbols, ids.device))
-            options.append((len(symbols - {Kind.COORDINATE}) > 1, Kind.COORDINATE in symbols))
+            start = len(row) - max(state.slot - Slot.LABEL_OR_X1, 0)
+            self._boxes.append(box := OpenBox((example, *row[:start]), [token - first for token in row[start:]]))
+            speak, point = len(symbols - {Kind.COORDINATE}) > 1, Kind.COORDINATE in symbols
+            flags.append((speak, point, speak or (point and box.key not in self._proposals)))
             # x2 ≥ x1 and y2 ≥ y1
             floors.append(row[-2] if state.slot in (Slot.X2, Slot.Y2) else 0)
-        first = self.config.coordinate_token_id
         coordinates = torch.arange(first, self.config.vocab_size, device=ids.device)
         self.legal = torch.stack(masks)
         self.legal[:, first:] &= coordinates >= torch.tensor(floors, device=ids.device)[:, None]
-        self.options = Options(*torch.tensor(options, device=ids.device).T)
+        *options, self.needs_states = torch.tensor(flags, device=ids.device).T
+        self.options = Options(*options)
         self.selector_scores = torch.zeros(len(ids), device=ids.device)
+
+    def unread(self, count: int, may_wait: bool) -> torch.Tensor | None:
+        """The ids that the Reasoner's cache lacks, now that `count` more have come; or `None` while they can wait.
+
+        A forced token needs no reasoning state, nor do the later edges of a proposed box. They are read in one pass.
+        """
+        self._unread = min(self._unread + count, self.ids.shape[1])
+        if may_wait and not self.needs_states.any():
+            return None
+        count, self._unread = self._unread, 0
+        return self.ids[:, -count:]
 
     def choose(self, selector_logits: torch.Tensor) -> Options:
         """Close the less likely module in the rows where both are open."""
@@ -82,19 +106,17 @@ class MSGeNLogitsProcessor(LogitsProcessor):
         self.legal[choice & ~speaks, :first] = False
         return Options(speak & ~(choice & ~speaks), point & ~(choice & speaks))
 
-    def recall(self, features: torch.Tensor, rows: torch.Tensor, starts: torch.Tensor) -> torch.Tensor:
-        """The features at the steps `starts` of `rows`, given those of the latest steps, (rows, steps, d).
+    def keep(self, rows: torch.Tensor, proposals: Proposals) -> None:
+        """Remember the proposals for the open boxes of `rows`: they serve all four edges."""
+        for row, *parts in zip(rows.tolist(), *proposals, strict=True):
+            self._proposals[self._boxes[row].key] = Proposals(*parts)
 
-        With a cache, a box's first step is gone by its second. It is kept under the ids that led to it, since beams
-        change rows.
-        """
-        length, found = self.ids.shape[1], []
-        for row, start in zip(rows.tolist(), starts.tolist(), strict=True):
-            key = (row * len(self.grammars) // len(self.ids), *self.ids[row, : start + 1].tolist())
-            if length - start <= features.shape[1]:
-                self._box_starts[key] = features[row, start - length]
-            found.append(self._box_starts[key])
-        return torch.stack(found)
+    def edge_logits(self, point: torch.Tensor) -> torch.Tensor:
+        """From the kept proposals, for the rows that `point` marks, (those rows, bins)."""
+        boxes = [self._boxes[row] for row in point.nonzero()[:, 0].tolist()]
+        proposals = Proposals(*map(torch.stack, zip(*(self._proposals[box.key] for box in boxes), strict=True)))
+        bins = self.ids.new_tensor([[*box.bins, 0, 0, 0, 0][:4] for box in boxes])
+        return proposals.logits(bins, self.config.num_bins)[range(len(boxes)), [len(box.bins) for box in boxes]]
 
     def constrain(self, logits: torch.Tensor) -> torch.Tensor:
         """Mask this step's logits, (rows, vocabulary), and keep them in case other processors leave no legal token."""

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 from transformers import Cache, DynamicCache, EncoderDecoderCache, GenerationConfig, GenerationMixin
-from transformers.modeling_outputs import BaseModelOutput, Seq2SeqLMOutput
+from transformers.modeling_outputs import BaseModelOutput, BaseModelOutputWithCrossAttentions, Seq2SeqLMOutput
 from transformers.utils import can_return_tuple
 
 from .attention_msgen import ATTENTION
@@ -102,7 +102,8 @@ class MSGeNForExplainedVQA(MSGeNPreTrainedModel, GenerationMixin):
                 rows may serve several consecutive rows of `decoder_input_ids`.
             cache, past_key_values: The Reasoner's self-attention cache, under either name.
             use_cache: Start a cache if none is given.
-            decoder_memory, decoder_selector: Passed by `generate`.
+            decoder_memory: `encoder_outputs`, with what several calls on them can share.
+            decoder_selector: Passed by `generate`.
             num_items_in_batch: The loss's divisor under gradient accumulation.
             vision_features: On the vision-language trunk, `self.encoder.vision.extract(pixel_values)` in their place.
         """
@@ -125,13 +126,7 @@ class MSGeNForExplainedVQA(MSGeNPreTrainedModel, GenerationMixin):
         is_continued = cache is not None and cache.get_seq_length() > 0
         if self.proposer is not None and is_continued and decoder_selector is None:
             raise ValueError("box proposals read the whole output: pass it without a filled cache, or call generate()")
-        reasoned = self.decoder(
-            self.encoder.embed(decoder_input_ids),
-            memory,
-            decoder_attention_mask,
-            cache.self_attention_cache if isinstance(cache, EncoderDecoderCache) else cache,
-            **recorded,
-        )
+        reasoned = self._reason(decoder_input_ids, decoder_attention_mask, memory, cache, decoder_selector, recorded)
 
         states, encoded = reasoned.last_hidden_state, memory.encoded
         if decoder_selector is None:
@@ -156,6 +151,30 @@ class MSGeNForExplainedVQA(MSGeNPreTrainedModel, GenerationMixin):
         pointer_scores = None if pointing is None else pointing.scores
         return MSGeNOutput(**outputs, selector_logits=selector_logits, pointer_scores=pointer_scores)
 
+    def _reason(
+        self,
+        ids: torch.Tensor,
+        mask: torch.Tensor | None,
+        memory: MSGeNMemory,
+        cache: Cache | None,
+        step: MSGeNLogitsProcessor | None,
+        recorded: dict[str, Any],
+    ) -> Any:
+        """Equation 2. In generation it is put off until some row needs a state."""
+        if step is not None:
+            is_recorded = recorded.get("output_attentions") or recorded.get("output_hidden_states")
+            is_sharded = torch.distributed.is_available() and torch.distributed.is_initialized()
+            if (unread := step.unread(ids.shape[1], may_wait=not (is_recorded or is_sharded))) is None:
+                return BaseModelOutputWithCrossAttentions()
+            ids = unread
+        if memory.lookup is None:
+            cache = cache.self_attention_cache if isinstance(cache, EncoderDecoderCache) else cache
+            return self.decoder(self.encoder.embed(ids), memory, mask, cache, **recorded)
+        if step is not None:
+            ids, mask = step.ids, step.needs_states[:, None].expand_as(step.ids)
+        wanted = torch.ones_like(ids) if mask is None else mask
+        return BaseModelOutputWithCrossAttentions(memory.lookup(ids, wanted.bool(), step is not None))
+
     def _all_logits(
         self, states: torch.Tensor, encoded: MSGeNEncoderOutput, ids: torch.Tensor, labels: torch.Tensor | None
     ) -> tuple[torch.Tensor, torch.Tensor | None, Pointing | None, Proposals | None]:
@@ -170,48 +189,54 @@ class MSGeNForExplainedVQA(MSGeNPreTrainedModel, GenerationMixin):
             steps = pi < 0.5 if labels is None else labels >= self.config.coordinate_token_id
             requests = find_requests(self.config, ids, steps, self.encoder.embed)
             proposals = self._propose(requests, pointing.features[requests.rows, requests.starts], encoded, ids)
-            proposed = self._step_logits(proposals, requests)
+            proposed = proposals.logits(requests.bins, self.config.num_bins)[requests.step_box, requests.step_edge]
             prior = proposed.new_zeros(*steps.shape, self.config.num_bins).index_put((steps,), proposed)
         pi = pi[..., None]
         features = pi * features + (1 - pi) * pointing.features
         coordinates = self.coordinate_head(features) + (1 - pi) * prior
         return torch.cat([self._word_logits(features), coordinates], dim=-1), selector_logits, pointing, proposals
 
-    def _next_logits(
-        self, recent: torch.Tensor, encoded: MSGeNEncoderOutput, step: MSGeNLogitsProcessor
-    ) -> torch.Tensor:
-        """Equation 8 for one step of `generate`, running only the heads that some row needs."""
-        states, (speak, point) = recent[:, -1], step.options
+    def _next_logits(self, recent: Any, encoded: MSGeNEncoderOutput, step: MSGeNLogitsProcessor) -> torch.Tensor:
+        """Equation 8 for one step of `generate`, running only the heads that some row needs.
+
+        `recent` holds the latest states, (rows, steps, d), of at least the rows in `step.needs_states`.
+        """
+        speak, point = step.options
         if self.selector is not None and (speak & point).any():
-            speak, point = step.choose(self.selector(states)[0])
+            speak, point = step.choose(self.selector(recent[:, -1])[0])
         first = self.config.coordinate_token_id
-        logits = torch.zeros(len(states), self.config.vocab_size, device=states.device)
+        logits = torch.zeros(len(speak), self.config.vocab_size, device=speak.device)
         if speak.any():
-            logits[speak, :first] = self._word_logits(self.speaker(states[speak])).float()
-        if point.any() and self.pointer is None:
-            logits[point, first:] = self.coordinate_head(self.speaker(states[point])).float()
-        elif point.any() and self.pointer is not None:
-            pointing = self.pointer(recent[:, -4:], encoded.patch_features)  # a box began at most three steps ago
-            logits[:, first:] = self.coordinate_head(pointing.features[:, -1]) + pointing.prior[:, -1]
-            if self.proposer is not None:
-                steps = nn.functional.pad(point[:, None], (step.ids.shape[1] - 1, 0))
-                requests = find_requests(self.config, step.ids, steps, self.encoder.embed)
-                features = step.recall(pointing.features, requests.rows, requests.starts)
-                proposals = self._propose(requests, features, encoded, step.ids)
-                proposals = proposals.voted() if self.config.box_voting else proposals
-                logits[point, first:] += self._step_logits(proposals, requests)
-        if self.config.coordinate_smoothing and point.any():
-            logits[point, first:] = smooth_bins(logits[point, first:], self.config.coordinate_smoothing)
+            features = self.speaker(recent[speak, -1])
+            logits[speak, : first - 1] = self.lm_head(features).float()
+            logits[speak, first - 1 : first] = self.marker_head(features).float()
+        if point.any():
+            bins = self._next_bins(recent, encoded, step, point).float()
+            share = self.config.coordinate_smoothing
+            logits[point, first:] = smooth_bins(bins, share) if share else bins
         return step.constrain(logits)
+
+    def _next_bins(self, recent: Any, encoded: Any, step: MSGeNLogitsProcessor, point: torch.Tensor) -> torch.Tensor:
+        if self.pointer is None:
+            return self.coordinate_head(self.speaker(recent[point, -1]))
+        if self.proposer is None:
+            pointing = self.pointer(recent[:, -1:], encoded.patch_features)
+            return self.coordinate_head(pointing.features[point, -1]) + pointing.prior[point, -1]
+        if (begun := point & step.needs_states).any():
+            steps = nn.functional.pad(begun[:, None], (step.ids.shape[1] - 1, 0))
+            requests = find_requests(self.config, step.ids, steps, self.encoder.embed)
+            # The caller's own start may end within a box, which then began up to three steps ago.
+            features = self.pointer(recent[:, -4:], encoded.patch_features).features
+            features = features[requests.rows, requests.starts - step.ids.shape[1]]
+            proposals = self._propose(requests, features, encoded, step.ids)
+            step.keep(requests.rows, proposals.voted() if self.config.box_voting else proposals)
+        return step.edge_logits(point)
 
     def _propose(self, requests: BoxRequests, features: torch.Tensor, encoded: Any, ids: torch.Tensor) -> Proposals:
         assert self.proposer is not None
         photos = requests.rows * len(encoded.patch_features) // len(ids)
-        return self.proposer(encoded.patch_features, photos, requests, encoded.asked[photos], features)
-
-    def _step_logits(self, proposals: Proposals, requests: BoxRequests) -> torch.Tensor:
-        """(steps, bins)"""
-        return proposals.logits(requests.bins, self.config.num_bins)[requests.step_box, requests.step_edge]
+        used, among_used = photos.unique(return_inverse=True)
+        return self.proposer(encoded.patch_features[used], among_used, requests, encoded.asked[photos], features)
 
     def _word_logits(self, features: torch.Tensor) -> torch.Tensor:
         return torch.cat([self.lm_head(features), self.marker_head(features)], dim=-1)
@@ -227,7 +252,7 @@ class MSGeNForExplainedVQA(MSGeNPreTrainedModel, GenerationMixin):
         """Greedy search, beam search or sampling, with `GenerationMixin.generate`'s arguments.
 
         The output always follows the template and ends within the length limit; `MSGeNLogitsProcessor` runs after the
-        caller's processors to see to that. `encoder_outputs` may stand in for `pixel_values`.
+        caller's processors to see to that. `encoder_outputs` or `decoder_memory` may stand in for `pixel_values`.
         """
         input_ids = kwargs.pop("input_ids", inputs)
         if input_ids is None:
@@ -252,7 +277,10 @@ class MSGeNForExplainedVQA(MSGeNPreTrainedModel, GenerationMixin):
         kwargs.pop("labels", None)
         given = {name: kwargs.pop(name, None) for name in ("pixel_values", "attention_mask", "vision_features")}
         recorded = {name: bool(setting(name)) for name in ("output_attentions", "output_hidden_states")}
-        encoded = kwargs.pop("encoder_outputs", None) or self.encoder(input_ids, **given, return_dict=True, **recorded)
+        memory = kwargs.pop("decoder_memory", None) or MSGeNMemory(
+            kwargs.pop("encoder_outputs", None) or self.encoder(input_ids, **given, return_dict=True, **recorded), {}
+        )
+        encoded = memory.encoded
         output = super().generate(
             input_ids,
             generation_config,
@@ -262,7 +290,7 @@ class MSGeNForExplainedVQA(MSGeNPreTrainedModel, GenerationMixin):
                 encoded.last_hidden_state[..., :0], encoded.hidden_states, encoded.attentions
             ),
             attention_mask=encoded.attention_mask,
-            decoder_memory=MSGeNMemory(encoded, key_values={}),
+            decoder_memory=memory,
             decoder_selector=selector,
             **kwargs,
         )

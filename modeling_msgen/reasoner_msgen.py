@@ -1,7 +1,7 @@
 """The Reasoner (section 3.3): a decoder that turns the output so far into reasoning states."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import nn
@@ -16,6 +16,11 @@ from .layers_msgen import KeyValues, MSGeNAttention, MSGeNLayer, MSGeNPositions,
 from .pretrained_msgen import MSGeNPreTrainedModel
 
 
+class StateLookup(Protocol):
+    def __call__(self, ids: torch.Tensor, wanted: torch.Tensor, is_growing: bool) -> torch.Tensor:
+        """The reasoning states after `ids`, (rows, length, d). Only those that `wanted` marks need be right."""
+
+
 @dataclass
 class MSGeNMemory:
     """What decoding reads, with one row for each example however many beams there are.
@@ -24,10 +29,12 @@ class MSGeNMemory:
 
     Attributes:
         key_values: Each layer's cross-attention keys and values, filled by the first step. `None` keeps none.
+        lookup: Stands in for the Reasoner and its cache, as the tuned path's tree of states does.
     """
 
     encoded: MSGeNEncoderOutput
     key_values: dict[int, KeyValues] | None = None
+    lookup: StateLookup | None = None
 
 
 class MSGeNReasonerLayer(MSGeNLayer):

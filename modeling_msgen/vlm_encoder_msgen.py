@@ -10,7 +10,7 @@ from transformers.utils import can_return_tuple
 
 from .configuration_msgen import MSGeNConfig
 from .coordinates_msgen import box_shares
-from .encoder_msgen import MSGeNBaseEncoder, MSGeNEncoderOutput
+from .encoder_msgen import MSGeNBaseEncoder, MSGeNEncoderOutput, Sight
 from .proposals_msgen import MSGeNConvolutions
 from .vision_msgen import MSGeNPatchPositions, check_image_size
 
@@ -54,7 +54,7 @@ class MSGeNTiledVision(nn.Module):
         # One photo at a time is no slower, and bounds the memory that a batch takes.
         return torch.stack([self.backbone(photo.to(self.backbone.dtype)).last_hidden_state for photo in tiles])
 
-    def forward(self, images: torch.Tensor, is_extracted: bool) -> tuple[torch.Tensor, torch.Tensor | None]:
+    def forward(self, images: torch.Tensor, is_extracted: bool = False) -> tuple[torch.Tensor, torch.Tensor | None]:
         """The tokens that the language model reads, (photos, tiles, tokens, d), and V′."""
         features = (images if is_extracted else self.extract(images)).to(self.backbone.dtype)
         tokens = self.connector(features.flatten(0, 1)).unflatten(0, features.shape[:2])
@@ -75,15 +75,12 @@ class MSGeNVLMEncoder(MSGeNBaseEncoder):
         pixel_values: torch.Tensor | None = None,
         attention_mask: torch.Tensor | None = None,
         vision_features: torch.Tensor | None = None,
+        sight: Sight | None = None,
         **kwargs: Any,
     ) -> MSGeNEncoderOutput:
-        """`vision_features`, from `self.vision.extract`, may stand in for `pixel_values`."""
-        images = self.check_inputs(input_ids, pixel_values if vision_features is None else vision_features)
-        # Consecutive questions on one photo encode it once.
-        is_new = torch.tensor([True, *(not a.equal(b) for a, b in zip(images[1:], images[:-1], strict=True))])
-        photos, images = (is_new.cumsum(0) - 1).to(images.device), images[is_new]
-        tokens, patches = self.vision(images, vision_features is not None)
-        tokens = tokens[photos]
+        """`vision_features`, from `self.vision.extract`, or `sight`, from `self.see`, may replace `pixel_values`."""
+        images = pixel_values if vision_features is None else vision_features
+        tokens, patches = sight or self.see(self.check_inputs(input_ids, images), vision_features is not None)
 
         is_image = input_ids == self.config.vlm_config.image_token_id
         if (is_image.sum(1) != (count := tokens.shape[1] * tokens.shape[2])).any():
@@ -92,7 +89,7 @@ class MSGeNVLMEncoder(MSGeNBaseEncoder):
         states = states.masked_scatter(is_image[..., None], tokens.to(states.dtype))
         if (is_coordinate := input_ids >= self.config.coordinate_token_id).any():
             states = states.index_put((is_coordinate,), self._look(input_ids, tokens[:, -1]).to(states.dtype), True)
-        return self.output(input_ids, attention_mask, states, None if patches is None else patches[photos])
+        return self.output(input_ids, attention_mask, states, patches)
 
     def _look(self, input_ids: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
         """For each coordinate in the questions, the mean image token under its box.

@@ -71,14 +71,15 @@ class MSGeNVLMReasoner(MSGeNPreTrainedModel):
             if self._cost(1, int(tree.is_first.sum())) < self._cost(*mask.shape):
                 states = self._run_tree(tree, inputs_embeds, positions, cache)[:, -length:]
                 return BaseModelOutputWithCrossAttentions(last_hidden_state=states)
-        output = self._run(inputs_embeds, mask, positions, cache, **kwargs)
+        output = self.run(inputs_embeds, mask, positions, cache, **kwargs)
         return BaseModelOutputWithCrossAttentions(
             last_hidden_state=output.last_hidden_state[:, -length:],
             hidden_states=output.hidden_states and tuple(states[:, -length:] for states in output.hidden_states),
             attentions=output.attentions and tuple(weights[:, :, -length:] for weights in output.attentions),
         )
 
-    def _run(self, embeds: torch.Tensor, mask: torch.Tensor, positions: torch.Tensor, cache: Any, **kwargs: Any) -> Any:
+    def run(self, embeds: torch.Tensor, mask: torch.Tensor, positions: torch.Tensor, cache: Any, **kwargs: Any) -> Any:
+        """The language model alone."""
         kwargs[CACHE_ARGUMENT] = cache
         return self.model(inputs_embeds=embeds, attention_mask=mask, position_ids=positions, use_cache=False, **kwargs)
 
@@ -86,7 +87,7 @@ class MSGeNVLMReasoner(MSGeNPreTrainedModel):
         """Run each distinct token once, all in one sequence, and hand every row its states, keys and values."""
         shared: Any = None if cache is None else DynamicCache(config=self.model.config)
         bias = torch.where(tree.ancestry(), 0.0, -torch.inf).to(embeds.dtype)[None, None]
-        output = self._run(embeds[tree.is_first][None], bias, positions[tree.is_first][None], shared)
+        output = self.run(embeds[tree.is_first][None], bias, positions[tree.is_first][None], shared)
         for index, layer in enumerate([] if cache is None else shared.layers):
             cache.update(*(part[0, :, tree.nodes].transpose(0, 1) for part in (layer.keys, layer.values)), index)
         return nn.functional.embedding(tree.nodes, output.last_hidden_state[0])

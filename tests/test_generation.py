@@ -229,13 +229,24 @@ def test_beams_share_one_copy_of_the_cross_attention_keys():
 def test_a_step_runs_only_the_head_that_it_needs():
     model, processor = make_model()
     steps = []
-    model.decoder.register_forward_hook(lambda *_: steps.append(set()))
-    for name in ("speaker", "lm_head", "pointer", "coordinate_head"):
+    model.register_forward_pre_hook(lambda *_: steps.append(set()))
+    for name in ("decoder", "speaker", "lm_head", "pointer", "coordinate_head"):
         getattr(model, name).register_forward_hook(lambda *_, name=name: steps[-1].add(name))
     start = processor.tokenizer.convert_tokens_to_ids(["</s>", "Because", "<label>", "Ġcup", "<loc_3>"])
     inputs = make_batch(processor, slice(0, 1))
     model.generate(**inputs, decoder_input_ids=torch.tensor([start]), max_new_tokens=8)
-    assert steps == [{"pointer", "coordinate_head"}] * 3 + [set()] * 3 + [{"speaker", "lm_head"}, set()]
+    pointing, speaking = {"decoder", "pointer", "coordinate_head"}, {"decoder", "speaker", "lm_head"}
+    assert steps == [pointing] * 3 + [set()] * 3 + [speaking, set()]
+
+
+def test_a_proposed_box_takes_one_pass():
+    model, processor = make_model(**VARIANTS["proposals"])
+    lengths, proposed = [], []
+    model.decoder.register_forward_hook(lambda _, args, output: lengths.append(args[0].shape[1]))
+    model.proposer.register_forward_hook(lambda *_: proposed.append(True))
+    start = processor.tokenizer.convert_tokens_to_ids(["</s>", "Because", "<label>", "Ġcup", "<loc_3>"])
+    model.generate(**make_batch(processor, slice(0, 1)), decoder_input_ids=torch.tensor([start]), max_new_tokens=8)
+    assert (lengths, proposed) == ([5, 6], [True])
 
 
 @pytest.mark.parametrize("method", METHODS)

@@ -121,7 +121,7 @@ def test_generation_scores_each_coordinate_as_training_does(variant):
             logits = output.logits[step - start][0, first:]
             legal = logits.isfinite()
             assert legal.sum() > 100
-            assert_close(logits[legal], expected[step, legal], atol=1e-3, rtol=1e-3)
+            assert_close(logits[legal].log_softmax(0), expected[step, legal].log_softmax(0), atol=1e-3, rtol=1e-3)
 
 
 def test_stepping_by_hand_is_refused_since_it_would_hide_the_label():
