@@ -1,6 +1,7 @@
 """The `msgen` command. Its parser stands outside the package, so that help does not wait for torch."""
 
 import argparse
+import gc
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,6 +12,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     # Training has a parser of its own.
     is_training = argv[:1] == ["train"]
     args = argparse.Namespace(command="train", flags=argv[1:]) if is_training else _parser().parse_args(argv)
+    if (
+        "torch" not in sys.modules
+    ):  # its import makes a million lasting objects, which the collector would keep visiting
+        gc.disable()
+        import msgen  # noqa: F401
+
+        gc.freeze()
+        gc.enable()
     from msgen.cli import run
 
     return run(args)
@@ -25,6 +34,9 @@ def _parser() -> argparse.ArgumentParser:
     answering = argparse.ArgumentParser(add_help=False)
     answering.add_argument("--base", help="for an adapter: where its base is, if not where it was in training")
     answering.add_argument("--device", help="such as cpu or cuda:1 (default: an accelerator if there is one)")
+    answering.add_argument(
+        "--optimize", choices=("all", "lossless", "none"), help="the tuned path (default: all; lossless to evaluate)"
+    )
     answering.add_argument("--direct", action="store_true", help="answer without explaining")
     answering.add_argument("--seed", type=int, help="for sampling")
     answering.add_argument(*_spellings("num_beams"), type=_positive, help="search with this many beams")
@@ -41,7 +53,7 @@ def _parser() -> argparse.ArgumentParser:
     predict = commands.add_parser("predict", parents=[model, answering], help="answer a JSON Lines file of questions")
     predict.add_argument("questions", type=Path)
     predict.add_argument("--output", type=Path, required=True, help="a new JSON Lines file")
-    predict.add_argument(*_spellings("batch_size"), type=_positive, default=8)
+    predict.add_argument(*_spellings("batch_size"), type=_positive, default=32)
 
     _add_evaluate(commands.add_parser("evaluate", parents=[answering], help="score predictions or a model"))
 
@@ -62,7 +74,7 @@ def _add_evaluate(evaluate: argparse.ArgumentParser) -> None:
     source.add_argument("--predictions", type=Path, help="a JSON Lines file with the same ids")
     source.add_argument("--model", help="or `default`, a folder or a Hub id")
     evaluate.add_argument("--output", type=Path, help="keep the model's predictions in this new file")
-    evaluate.add_argument(*_spellings("batch_size"), type=_positive, default=8)
+    evaluate.add_argument(*_spellings("batch_size"), type=_positive, default=32)
     evaluate.add_argument("--json", action="store_true", help="print the scores as JSON")
     evaluate.add_argument("--by", nargs="+", default=[], metavar="FIELD", help="also break accuracy down by these")
     evaluate.add_argument("--concepts", type=Path, metavar="FOLDER", help="GQA-REX's concept lists, for Table 3")

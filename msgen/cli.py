@@ -26,6 +26,7 @@ from .pipeline import ExplainedVQAPipeline, load
 from .prediction import describe_run, predict, settings_file
 
 GENERATION_FLAGS = ("num_beams", "top_p", "max_new_tokens")
+OPTIMIZE: dict[str, Any] = {"all": True, "lossless": "lossless", "none": False}
 
 
 def run(args: argparse.Namespace) -> int:
@@ -53,7 +54,8 @@ def _load(args: argparse.Namespace) -> tuple[ExplainedVQAPipeline, dict[str, Any
         torch.empty(0, device=args.device)
     except (RuntimeError, AssertionError) as error:
         raise ValueError(f"cannot use --device {args.device}: {error}") from error
-    vqa = load(args.model, device=args.device, base=args.base)
+    optimize = OPTIMIZE[args.optimize or ("lossless" if args.command == "evaluate" else "all")]
+    vqa = load(args.model, device=args.device, base=args.base, optimize=optimize)
     if args.seed is not None:
         transformers.set_seed(args.seed)
     options = {name: getattr(args, name) for name in GENERATION_FLAGS if getattr(args, name) is not None}

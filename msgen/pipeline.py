@@ -1,5 +1,6 @@
 """The `explained-vqa` pipeline. Importing this registers the task with `transformers.pipeline`."""
 
+import itertools
 import os
 import tempfile
 from collections.abc import Iterable, Mapping
@@ -11,14 +12,19 @@ from transformers import AutoModel, GenerationConfig, Pipeline
 from transformers.pipelines import PIPELINE_REGISTRY
 
 from modeling_msgen.hub_msgen import publish
-from processing_msgen import MSGeNProcessor, load_photo
+from processing_msgen import MSGeNProcessor
 
+from .answering import Question, answer
 from .building import check_pair
 from .checkpoints import DEFAULT, load_checkpoint
+from .photos import PhotoReader
+from .running import Optimize, Runner
 from .tasks import CAPTION, task_question
 
 TASK = "explained-vqa"
 GENERATION_OPTIONS = {*vars(GenerationConfig()), "generation_config", "logits_processor", "stopping_criteria"}
+# Of questions that share a tree of states, by whether it is on a CPU. Attention over a tree grows with its square.
+TREE_SIZE = {True: 32, False: 128}
 
 
 class ExplainedVQAPipeline(Pipeline):
@@ -33,9 +39,11 @@ class ExplainedVQAPipeline(Pipeline):
     _load_feature_extractor: Any = False
     _load_tokenizer: Any = False
 
-    def __init__(self, model: Any, **kwargs: Any) -> None:
+    def __init__(self, model: Any, optimize: Optimize = True, **kwargs: Any) -> None:
         super().__init__(model, **kwargs)
         check_pair(model.config, self.processor)
+        self.runner = Runner(optimize)
+        self._read_photo = PhotoReader(self.processor.image_processor, may_draft=optimize is True)
 
     def save_pretrained(self, save_directory: str | os.PathLike[str], **kwargs: Any) -> None:
         """Save an ordinary checkpoint. The inherited method would leave the processor out."""
@@ -84,32 +92,26 @@ class ExplainedVQAPipeline(Pipeline):
         given = {name: value for name, value in (("direct", direct), ("task", task)) if value is not None}
         return given, {**(generate_kwargs or {}), **kwargs}, {}
 
-    def preprocess(self, example: Any, direct: bool = False, task: str = "answer") -> dict[str, torch.Tensor]:  # type: ignore[override]
+    def preprocess(self, example: Any, direct: bool = False, task: str = "answer") -> dict[str, Question]:  # type: ignore[override]
         example = example if isinstance(example, Mapping) else {"image": example}
-        if example.get("image") is None or (question := task_question(task, example.get("question"))) is None:
+        if example.get("image") is None or (text := task_question(task, example.get("question"))) is None:
             raise ValueError("each input needs an image and a question")
         if direct and task == "locate":
             raise ValueError("a direct answer has no box, so it cannot locate")
-        photo = load_photo(example["image"])
-        inputs = self.processor(
-            images=photo, text=[question], direct=direct or question == CAPTION, return_tensors="pt"
-        )
-        return {**inputs, "size": torch.tensor([[photo.height, photo.width]])}
+        is_direct = direct or text == CAPTION or self.processor.direct_task
+        return {"question": Question(self._read_photo(example["image"]), text, is_direct)}
 
     def _forward(self, inputs: dict[str, Any], **options: Any) -> dict[str, Any]:  # type: ignore[override]
-        model: Any = self.model
-        encoded = model.encoder(inputs["input_ids"], inputs["pixel_values"], inputs["attention_mask"])
-        output = model.generate(input_ids=inputs["input_ids"], encoder_outputs=encoded, **options)
-        sequences = getattr(output, "sequences", output)
-        # One more pass, over the finished output, gives probabilities that the search has not reshaped.
-        ids = sequences[:, :-1]
-        unfinished = (ids == model.config.eos_token_id).cumsum(1) <= (ids[:, :1] == model.config.eos_token_id)
-        logits = model(encoder_outputs=encoded, decoder_input_ids=ids, decoder_attention_mask=unfinished).logits
-        # Read here, so that the logits never leave the device.
-        results = self.processor.post_process_explanations(sequences, inputs["size"], logits)
-        each = len(results) // len(inputs["size"])
+        questions = inputs["question"] if isinstance(inputs["question"], list) else [inputs["question"]]
+        has_tree = self.runner.optimize and self.model.config.vlm_config is not None
+        results = []
+        for part in itertools.batched(
+            questions, TREE_SIZE[self.device.type == "cpu"] if has_tree else len(questions), strict=False
+        ):
+            with self.runner.reading(self.model) as read:
+                results += answer(read, self.processor, part, options)
         # Pipeline unbatches a list by taking an item, and does not when it runs one input at a time.
-        return {"results": [tuple(results[start : start + each]) for start in range(0, len(results), each)]}
+        return {"results": list(map(tuple, results))}
 
     def postprocess(self, outputs: dict[str, Any]) -> Any:  # type: ignore[override]
         results = outputs["results"][0] if isinstance(outputs["results"], list) else outputs["results"]
@@ -122,14 +124,16 @@ def load(
     dtype: Any = None,
     revision: str = "main",
     base: str | os.PathLike[str] | None = None,
+    optimize: Optimize = True,
     **kwargs: Any,
 ) -> ExplainedVQAPipeline:
     """The pipeline for the default, a folder or a Hub id. It runs the installed code, never the checkpoint's copy.
 
     An adapter is merged. `base` says where its base or donor is, if not where it was in training.
+    `optimize` is the tuned path: all of it, only its `"lossless"` steps, or none. `.model` is the same in each case.
     """
     network, processor = load_checkpoint(model, dtype=dtype, revision=revision, base=base)
-    return ExplainedVQAPipeline(network, processor=processor, task=TASK, device=device, **kwargs)
+    return ExplainedVQAPipeline(network, optimize, processor=processor, task=TASK, device=device, **kwargs)
 
 
 def _pair(image: Any, question: Any) -> dict[str, Any] | list[dict[str, Any]]:

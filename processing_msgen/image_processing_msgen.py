@@ -17,12 +17,15 @@ from .boxes_msgen import Size
 type PhotoInput = str | os.PathLike[str] | bytes | Image.Image | np.ndarray
 
 
-def load_photo(source: PhotoInput) -> Image.Image:
+def load_photo(source: PhotoInput, min_side: int | None = None) -> Image.Image:
     """Return the photo as its owner sees it: RGB, EXIF rotation applied, transparency on white.
 
-    A string is always a local path, never a URL.
+    A string is always a local path, never a URL. With `min_side`, a large JPEG file is decoded faster, at a fraction
+    of its size that keeps both sides at least that long.
     """
     with _opened(source) as photo:
+        if min_side is not None and photo is not source:
+            photo.draft(None, (min_side, min_side))
         return _as_seen(photo)
 
 
