@@ -21,6 +21,7 @@ ADDITIONS: dict[str, tuple[Any, Any, Any]] = {
 TRAINING_SETTINGS = {
     *("freeze_batch_norm", "dropout", "attention_dropout", "gumbel_temperature", "label_smoothing", "use_cache"),
     *("word_loss_weight", "coordinate_loss_weight", "attention_loss_weight", "coordinate_smoothing", "box_voting"),
+    "knows_direct_task",
 }
 
 MAX_TILES_PER_SIDE = 6  # SmolVLM has tokens for no more rows and columns
@@ -55,6 +56,7 @@ class MSGeNConfig(PreTrainedConfig):
         use_box_labels: `False` is the paper's "w/o cls": boxes have no labels.
         use_pointer: `False` is the paper's "w/o π": no Selector or Pointer, and the Speaker writes coordinates.
         direct_task: `True` answers without explaining, whatever the prompt.
+        knows_direct_task: Whether training included that task. The evidence test and closed answers rely on it.
         custom_parts: Registered classes in place of stock parts, as in `{"pointer": "MyPointer"}`.
         gumbel_temperature: τ of equation 4.
         word_loss_weight, coordinate_loss_weight: The weights w of equation 9.
@@ -107,6 +109,7 @@ class MSGeNConfig(PreTrainedConfig):
     use_box_labels: bool = True
     use_pointer: bool = True
     direct_task: bool = False
+    knows_direct_task: bool = True
     custom_parts: dict[str, str] | None = None
 
     gumbel_temperature: float | int = 1.0

@@ -2,6 +2,7 @@
 
 import functools
 import warnings
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -42,13 +43,21 @@ class MSGeNLogitsProcessor(LogitsProcessor):
     """
 
     def __init__(
-        self, config: MSGeNConfig, input_ids: torch.Tensor, max_length: int, max_new_tokens: int | None = None
+        self,
+        config: MSGeNConfig,
+        input_ids: torch.Tensor,
+        max_length: int,
+        max_new_tokens: int | None = None,
+        prefixes: Sequence[Sequence[int]] | None = None,
     ) -> None:
         template = config.template_token_ids
         if max(max(ids) for ids in template.values()) >= config.marker_token_id:
             raise ValueError(
                 "the config's template is not in its vocabulary; build it as MSGeNConfig(**processor.config_settings())"
             )
+        self.prefixes = [()] * len(input_ids) if prefixes is None else prefixes
+        if len(self.prefixes) != len(input_ids):
+            raise ValueError(f"got {len(input_ids)} questions but {len(self.prefixes)} decoder_prefixes")
         self.config = config
         self.max_length = max_length
         self.max_new_tokens = max_new_tokens
@@ -66,7 +75,7 @@ class MSGeNLogitsProcessor(LogitsProcessor):
             self._start(ids)
         self.ids, first = ids, self.config.coordinate_token_id
         self._boxes: list[OpenBox] = []
-        masks, flags, floors = [], [], []
+        masks, flags, floors, given = [], [], [], {}
         for index, row in enumerate(ids.tolist()):
             grammar = self.grammars[example := index * len(self.grammars) // len(ids)]
             state = functools.reduce(grammar.advance, row[1:], grammar.start)
@@ -75,12 +84,17 @@ class MSGeNLogitsProcessor(LogitsProcessor):
             start = len(row) - max(state.slot - Slot.LABEL_OR_X1, 0)
             self._boxes.append(box := OpenBox((example, *row[:start]), [token - first for token in row[start:]]))
             speak, point = len(symbols - {Kind.COORDINATE}) > 1, Kind.COORDINATE in symbols
+            if len(row) <= len(prefix := self.prefixes[example]):
+                given[index], speak, point = prefix[len(row) - 1], False, False
             flags.append((speak, point, speak or (point and box.key not in self._proposals)))
             # x2 ≥ x1 and y2 ≥ y1
             floors.append(row[-2] if state.slot in (Slot.X2, Slot.Y2) else 0)
         coordinates = torch.arange(first, self.config.vocab_size, device=ids.device)
         self.legal = torch.stack(masks)
         self.legal[:, first:] &= coordinates >= torch.tensor(floors, device=ids.device)[:, None]
+        if given:
+            self.legal[list(given)] = False
+            self.legal[list(given), list(given.values())] = True
         *options, self.needs_states = torch.tensor(flags, device=ids.device).T
         self.options = Options(*options)
         self.selector_scores = torch.zeros(len(ids), device=ids.device)
@@ -149,11 +163,16 @@ class MSGeNLogitsProcessor(LogitsProcessor):
             self.max_length = length + self.max_new_tokens
         self.max_length = min(self.max_length, self.config.max_position_embeddings)
         needed = 0
-        for grammar, row in zip(self.grammars, ids[:: len(ids) // len(self.grammars)].tolist(), strict=True):
+        rows = ids[:: len(ids) // len(self.grammars)].tolist()
+        for grammar, row, prefix in zip(self.grammars, rows, self.prefixes, strict=True):
             state = functools.reduce(grammar.advance, row[1:], grammar.start)
             if state == grammar.end:
                 raise ValueError(f"decoder_input_ids must be an unfinished start of the template, not {row}")
-            needed = max(needed, grammar.needed[state])
+            for token in (rest := prefix[length - 1 :]):
+                if not grammar.allows(state, token):
+                    raise ValueError(f"decoder_prefixes must be starts of the template, not {list(prefix)}")
+                state = grammar.advance(state, token)
+            needed = max(needed, len(rest) + grammar.needed[state])
         if needed > self.max_length - length:
             raise ValueError(
                 f"the length limit is too short for the template, which needs max_new_tokens >= {needed} "

@@ -71,8 +71,10 @@ class Grammar:
 
     def advance(self, state: State, token: int) -> State:
         """The state after `token`. An illegal token, which only a dead beam holds, leads to the end."""
-        symbol = Kind.COORDINATE if token > self.marker_id else self.symbols.get(token, Kind.WORD)
-        return self.edges[state].get(symbol, self.end)
+        return self.edges[state].get(self._symbol(token), self.end)
+
+    def allows(self, state: State, token: int) -> bool:
+        return self._symbol(token) in self.edges[state]
 
     def legal(self, state: State, remaining: int, reserve: int = 0) -> frozenset[Symbol]:
         """The symbols after which the template can still be finished, with `remaining` tokens in all.
@@ -83,6 +85,9 @@ class Grammar:
             remaining -= reserve
         symbols = frozenset(symbol for symbol, target in self.edges[state].items() if self.needed[target] < remaining)
         return symbols or frozenset([self.eos_id])  # finished rows and dead beams still need a token
+
+    def _symbol(self, token: int) -> Symbol:
+        return Kind.COORDINATE if token > self.marker_id else self.symbols.get(token, Kind.WORD)
 
     def _step(self, state: State, symbol: Symbol) -> State | None:
         if state == self.end:

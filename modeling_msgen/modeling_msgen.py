@@ -164,7 +164,8 @@ class MSGeNForExplainedVQA(MSGeNPreTrainedModel, GenerationMixin):
         if step is not None:
             is_recorded = recorded.get("output_attentions") or recorded.get("output_hidden_states")
             is_sharded = torch.distributed.is_available() and torch.distributed.is_initialized()
-            if (unread := step.unread(ids.shape[1], may_wait=not (is_recorded or is_sharded))) is None:
+            is_static = cache is not None and cache.is_compileable  # its mask is made for one token
+            if (unread := step.unread(ids.shape[1], may_wait=not (is_recorded or is_sharded or is_static))) is None:
                 return BaseModelOutputWithCrossAttentions()
             ids = unread
         if memory.lookup is None:
@@ -253,6 +254,7 @@ class MSGeNForExplainedVQA(MSGeNPreTrainedModel, GenerationMixin):
 
         The output always follows the template and ends within the length limit; `MSGeNLogitsProcessor` runs after the
         caller's processors to see to that. `encoder_outputs` or `decoder_memory` may stand in for `pixel_values`.
+        `decoder_prefixes` lists the ids that each question's output must begin with; they may differ in length.
         """
         input_ids = kwargs.pop("input_ids", inputs)
         if input_ids is None:
@@ -271,7 +273,8 @@ class MSGeNForExplainedVQA(MSGeNPreTrainedModel, GenerationMixin):
         is_nucleus = setting("do_sample") and (setting("top_p") or 1) < 1
         if is_nucleus and generation_setting("top_k", kwargs, generation_config) is None:
             kwargs["top_k"] = 0 if setting("top_k") in (None, 50) else setting("top_k")
-        selector = MSGeNLogitsProcessor(self.config, input_ids, setting("max_length"), max_new_tokens)
+        prefixes = kwargs.pop("decoder_prefixes", None)
+        selector = MSGeNLogitsProcessor(self.config, input_ids, setting("max_length"), max_new_tokens, prefixes)
 
         # Encode here and drop the inputs, which would otherwise be repeated for each beam.
         kwargs.pop("labels", None)

@@ -41,7 +41,7 @@ def load_checkpoint(
     base or donor is, if not where it was in training.
     """
     check_settings(settings)
-    name = _locate(name)
+    name = locate(name)
     if (adapter_file := find_adapter_config_file(name, revision=revision)) is None:
         if base is not None:
             raise ValueError(f"{name} is not an adapter, so it takes no base")
@@ -54,7 +54,7 @@ def load_checkpoint(
     return model, processor
 
 
-def _locate(name: Name) -> str:
+def locate(name: Name) -> str:
     """Only the bare word names the default, so "./default" and a `Path` are still folders."""
     name = os.fspath(DEFAULT_FOLDER if name == DEFAULT else name)
     if not os.path.isdir(name) and (name.count("/") != 1 or name.startswith((".", "/"))):
@@ -112,7 +112,7 @@ def _is_ours(name: Name | None) -> bool:
     """As opposed to a donor."""
     if name is None:
         return False
-    is_adapter = find_adapter_config_file(name := _locate(name)) is not None
+    is_adapter = find_adapter_config_file(name := locate(name)) is not None
     return is_adapter or MSGeNConfig.get_config_dict(name)[0].get("model_type") == MSGeNConfig.model_type
 
 

@@ -1,6 +1,7 @@
 """Answering a stream of records."""
 
 import itertools
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from importlib import metadata
 from pathlib import Path
@@ -11,7 +12,7 @@ from .checkpoints import DEFAULT, fingerprint
 from .data.records import Record
 from .pipeline import ExplainedVQAPipeline
 
-RESULT_FIELDS = ("answer", "explanation", "score", "regions", "error")
+RESULT_FIELDS = ("answer", "explanation", "score", "calibrated", "regions", "withheld", "audit", "trace", "error")
 
 
 def predict(vqa: ExplainedVQAPipeline, records: Iterable[Record], batch_size: int, **options: Any) -> Iterator[Record]:
@@ -19,6 +20,14 @@ def predict(vqa: ExplainedVQAPipeline, records: Iterable[Record], batch_size: in
     for batch in map(list, itertools.batched(records, batch_size, strict=False)):
         for record, result in zip(batch, _answer(vqa, batch, options), strict=True):
             yield {**{name: value for name, value in record.items() if name not in RESULT_FIELDS}, **result}
+
+
+def by_photo(records: Iterable[Record]) -> list[Record]:
+    """Questions on one photo side by side, so that they share its encoding. Photos keep their order."""
+    groups = defaultdict(list)
+    for record in records:
+        groups[record["image"]].append(record)
+    return [record for group in groups.values() for record in group]
 
 
 def describe_run(vqa: ExplainedVQAPipeline, name: str, options: dict[str, Any], seed: int | None) -> dict[str, Any]:

@@ -9,7 +9,6 @@ from transformers import BatchFeature, PreTrainedTokenizerBase, ProcessorMixin
 
 from .boxes_msgen import Size
 from .image_processing_msgen import MSGeNImageProcessor, PhotoInput, is_sideways, load_photo
-from .notation_msgen import Region, format_notation
 from .prompts_msgen import chat_frame, plain_frame
 from .template_msgen import MARKER_TOKEN, Output, Template
 
@@ -163,12 +162,7 @@ class MSGeNProcessor(ProcessorMixin):
         for index, row in enumerate(rows):
             ids = row[1:]  # without the decoder's start token, so positions match the logits
             output = self.template.decode_target(ids, sizes[index * len(sizes) // len(rows)])
-            pieces = output.explanation or []
-            result: dict[str, Any] = {
-                "answer": output.answer,
-                "explanation": None if output.explanation is None else format_notation(pieces),
-                "regions": [{"label": p.label, "box": list(p.box)} for p in pieces if isinstance(p, Region)],
-            }
+            result = output.as_result()
             if logits is not None:
                 self._add_scores(result, output, ids, logits[index])
             results.append(result)
@@ -184,16 +178,18 @@ class MSGeNProcessor(ProcessorMixin):
         return super().save_pretrained(save_directory, push_to_hub, **kwargs)
 
     def _add_scores(self, result: dict[str, Any], output: Output, ids: list[int], logits: torch.Tensor) -> None:
-        probabilities = logits.float().softmax(-1)
-        positions = list(output.answer_positions)
-        result["score"] = probabilities[positions, [ids[position] for position in positions]].prod().item()
-        first = self.template.coordinate_id
+        span = slice(output.answer_positions.start, output.answer_positions.stop)
+        result["score"] = logits[span].float().softmax(-1)[range(len(ids[span])), ids[span]].prod().item()
         for region, position in zip(result["regions"], output.box_positions, strict=True):
-            bins = torch.tensor(ids[position : position + 4], device=logits.device) - first
-            tolerance = EDGE_TOLERANCE * (bins[2:] - bins[:2]).repeat(2)
-            near = (torch.arange(self.num_bins, device=logits.device) - bins[:, None]).abs() <= tolerance[:, None]
-            edges = logits[position : position + 4, first:].float().softmax(-1)
-            region["score"] = (edges * near).sum(-1).mean().item()
+            region["score"] = self.edge_probabilities(ids, logits, position).mean().item()
+
+    def edge_probabilities(self, ids: list[int], logits: torch.Tensor, position: int) -> torch.Tensor:
+        """For the box that starts at `position`, the probability that each edge lies near where it was put, (4,)."""
+        first = self.template.coordinate_id
+        bins = torch.tensor(ids[position : position + 4], device=logits.device) - first
+        tolerance = EDGE_TOLERANCE * (bins[2:] - bins[:2]).repeat(2)
+        near = (torch.arange(self.num_bins, device=logits.device) - bins[:, None]).abs() <= tolerance[:, None]
+        return (logits[position : position + 4, first:].float().softmax(-1) * near).sum(-1)
 
 
 def _as_list(value: Any) -> list[Any]:

@@ -7,7 +7,7 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 
 from .boxes_msgen import Size, bins_to_box, box_to_bins
-from .notation_msgen import Piece, Region, parse_notation
+from .notation_msgen import Piece, Region, format_notation, parse_notation
 from .prompts_msgen import Frame
 
 MARKER_TOKEN = "<label>"
@@ -29,6 +29,14 @@ class Output:
     answer_positions: range  # with the token that ends the answer
     explanation: list[Piece] | None = None
     box_positions: Sequence[int] = ()  # each box's first coordinate
+
+    def as_result(self) -> dict[str, Any]:
+        pieces = self.explanation or []
+        return {
+            "answer": self.answer,
+            "explanation": None if self.explanation is None else format_notation(pieces),
+            "regions": [{"label": p.label, "box": list(p.box)} for p in pieces if isinstance(p, Region)],
+        }
 
 
 class Template:
@@ -70,8 +78,23 @@ class Template:
         ids = self._encode_grounded(_stripped(question, "question"), size, self.frame.before_question)
         return [*self.frame.start, *ids, *(self.frame.direct_ending if direct else self.frame.ending)]
 
+    def encode_answer(self, answer: str) -> list[int]:
+        return self._encode_words(" " + _stripped(answer, "answer"))
+
+    def encode_start(self, explanation: str, size: Size) -> list[int]:
+        """The start of an output, for the model to continue. A full stop closes the explanation."""
+        if self.order != "beta":
+            raise ValueError(
+                "a model of order alpha answers before it explains, so no explanation can change its answer"
+            )
+        text = _stripped(explanation, "explanation").removeprefix("Because ")
+        ids = self._encode_grounded(_stripped(text.removesuffix("."), "explanation"), size)
+        self._refuse_separator(ids)
+        opening, separator = self._joints()
+        return [*opening, *ids, *(separator if text.endswith(".") else ())]
+
     def encode_target(self, answer: str, explanation: str | None, size: Size) -> list[int]:
-        answer_ids = self._encode_words(" " + _stripped(answer, "answer"))
+        answer_ids = self.encode_answer(answer)
         if explanation is None:
             if self.order == "alpha":
                 self._refuse_separator(answer_ids)
@@ -99,6 +122,27 @@ class Template:
         output = self._decode_answer(ids, answer)
         output.explanation, output.box_positions = self._decode_grounded(ids, explanation, size)
         return output
+
+    def decode_start(self, ids: list[int], size: Size, direct: bool) -> Output | None:
+        """Parse an output that is still being written, as far as its words and boxes are whole."""
+        if self.eos_id in ids:
+            return self.decode_target(ids, size)
+        end = len(ids) - sum(token >= self.coordinate_id for token in ids) % 4
+        added = [position for position in range(end) if ids[position] >= self.marker_id]
+        if added and ids[added[-1]] == self.marker_id:
+            end = added[-1]
+        elif end == len(ids):  # the last word may go on
+            first = added[-1] + 1 if added else 0
+            starts = (at for at in range(end - 1, first, -1) if self._decode_words([ids[at]])[:1].isspace())
+            end = next(starts, first)
+        opening, separator = (self.phrases["answer_opening"], []) if direct else self._joints()
+        if end <= len(opening):
+            return None
+        ids = ids[:end]
+        if separator and self._find_separator(ids) is None:
+            begun = max(count for count in range(len(separator)) if ids[end - count :] == separator[:count])
+            ids += separator[begun:]
+        return self.decode_target([*ids, self.eos_id], size)
 
     def _joints(self) -> tuple[list[int], list[int]]:
         first, second = ("explanation", "answer") if self.order == "beta" else ("answer", "explanation")

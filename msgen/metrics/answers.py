@@ -31,7 +31,7 @@ _SPELLINGS = {
 
 def is_correct(answer: str, references: Iterable[str]) -> bool:
     """Exact match with any reference, ignoring letter case, spacing and a final full stop."""
-    return _normalise(answer) in map(_normalise, references)
+    return normalise(answer) in map(normalise, references)
 
 
 def answer_score(answer: str, references: Sequence[str]) -> float:
@@ -50,12 +50,12 @@ def soft_accuracy(answer: str, votes: Sequence[str]) -> float:
 
 def per_answer(answers: Sequence[str], references: Sequence[Sequence[str]]) -> dict[str, Any]:
     """For a small set of answers: each one's precision and recall, and the score of always giving the commonest."""
-    wanted = [_normalise(texts[0]) for texts in references]
+    wanted = [normalise(texts[0]) for texts in references]
     support = Counter(wanted)
     if not 0 < len(support) <= MAX_CLASSES:
         return {}
     # An accepted alternative counts as the first reference.
-    given = [w if is_correct(a, r) else _normalise(a) for a, r, w in zip(answers, references, wanted, strict=True)]
+    given = [w if is_correct(a, r) else normalise(a) for a, r, w in zip(answers, references, wanted, strict=True)]
     said, hits = Counter(given), Counter(g for g, w in zip(given, wanted, strict=True) if g == w)
     majority = support.most_common(1)[0][0]
     return {
@@ -74,7 +74,7 @@ def per_answer(answers: Sequence[str], references: Sequence[Sequence[str]]) -> d
     }
 
 
-def _normalise(answer: str) -> str:
+def normalise(answer: str) -> str:
     return " ".join(answer.casefold().split()).removesuffix(".")
 
 
