@@ -9,7 +9,7 @@ from configuration_msgen import MSGeNConfig
 
 from .boxes_msgen import Box, Size, clip_box
 from .image_processing_msgen import MSGeNImageProcessor, PhotoInput, load_photo, photo_size
-from .notation_msgen import Piece, Region, find_regions, format_notation, parse_notation
+from .notation_msgen import Piece, Region, check_text, find_regions, format_notation, parse_notation
 from .processing_msgen import MSGeNProcessor
 
 AutoImageProcessor.register(MSGeNConfig, image_processor_classes={"pil": MSGeNImageProcessor}, exist_ok=True)
@@ -23,6 +23,7 @@ __all__ = [
     "Piece",
     "Region",
     "Size",
+    "check_text",
     "clip_box",
     "find_regions",
     "format_notation",

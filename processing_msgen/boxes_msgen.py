@@ -15,13 +15,18 @@ def clip_box(box: Box, size: Size) -> Box:
     return x1, y1, x2, y2
 
 
+def refuse_fractions(box: Box) -> None:
+    """They too may pass the edge a little."""
+    if max(box) <= 1 + OVERSHOOT and any(value % 1 for value in box):
+        raise ValueError(f"the box {box} looks like fractions of the photo's size; boxes are in pixels")
+
+
 def box_to_bins(box: Box, size: Size, num_bins: int) -> list[int]:
     """The paper's floor(1000 x / W), with the far edge in the last bin."""
     height, width = size
     if any(abs(value / side - 0.5) > 0.5 + OVERSHOOT for value, side in zip(box, (width, height) * 2, strict=True)):
         raise ValueError(f"the box {box} reaches far outside the photo, which is {width} wide and {height} high")
-    if max(box) <= 1 < min(size) and any(value % 1 for value in box):
-        raise ValueError(f"the box {box} looks like fractions of the photo's size; boxes are in pixels")
+    refuse_fractions(box)
     return [
         min(math.floor(num_bins * value / side), num_bins - 1)
         for value, side in zip(clip_box(box, size), (width, height) * 2, strict=True)

@@ -1,9 +1,10 @@
 """Photos: opened upright, then squashed to the model's square."""
 
+import importlib
 import io
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,11 @@ from transformers.image_utils import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 from .boxes_msgen import Size
 
 type PhotoInput = str | os.PathLike[str] | bytes | Image.Image | np.ndarray
+
+MAX_SIDE = 65_535  # as in JPEG; Pillow limits the area
+
+with suppress(ImportError):
+    importlib.import_module("pillow_heif").register_heif_opener()
 
 
 def load_photo(source: PhotoInput, min_side: int | None = None) -> Image.Image:
@@ -36,27 +42,47 @@ def photo_size(source: PhotoInput) -> Size:
 
 
 def is_sideways(photo: Image.Image) -> bool:
-    """Whether turning it upright swaps its width and height."""
-    return photo.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+    """Whether turning it upright swaps its width and height. Pillow has already swapped those of a TIFF."""
+    return photo.format != "TIFF" and photo.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
 
 
 @contextmanager
 def _opened(source: PhotoInput) -> Iterator[Image.Image]:
     if not isinstance(source, str | os.PathLike | bytes):
-        yield source if isinstance(source, Image.Image) else to_pil_image(np.atleast_3d(source))
+        if not isinstance(source, Image.Image) and not hasattr(source, "__array__"):
+            raise ValueError(f"a photo is a path, bytes, a Pillow image or an array, not a {type(source).__name__}")
+        yield source if isinstance(source, Image.Image) else _from_array(np.atleast_3d(source))
         return
     try:
         with Image.open(io.BytesIO(source) if isinstance(source, bytes) else source) as photo:
+            if photo.format == "EPS":  # Pillow would have Ghostscript run it
+                raise OSError("PostScript is a program, not a photo")
+            if max(photo.size) > MAX_SIDE:
+                raise OSError(f"a side has {max(photo.size):,} pixels, but the limit is {MAX_SIDE:,}")
             yield photo
-    except (OSError, SyntaxError, Image.DecompressionBombError) as error:
+    except (OSError, SyntaxError, ValueError, EOFError, Image.DecompressionBombError) as error:
         name = "from bytes" if isinstance(source, bytes) else os.fspath(source)
-        raise OSError(f"cannot read the photo {name}: {getattr(error, 'strerror', None) or error}") from error
+        needs_plugin = name.lower().endswith((".heic", ".heif")) and ".heic" not in Image.registered_extensions()
+        advice = "; HEIC needs `pip install pillow-heif`" * needs_plugin
+        raise OSError(f"cannot read the photo {name}: {getattr(error, 'strerror', None) or error}{advice}") from error
+
+
+def _from_array(values: np.ndarray) -> Image.Image:
+    """Channels last if they can be, or a photo three pixels high would be taken for its channels."""
+    layout = "channels_last" if values.shape[-1] in (1, 3, 4) else "channels_first"
+    return to_pil_image(_eight_bits(values), input_data_format=layout)
+
+
+def _eight_bits(values: np.ndarray) -> np.ndarray:
+    return (values >> 8).astype(np.uint8) if values.dtype.name == "uint16" else values
 
 
 def _as_seen(photo: Image.Image) -> Image.Image:
     photo = ImageOps.exif_transpose(photo)
     if photo.mode.startswith("I;16"):  # convert() would clip at 255 instead of scaling
-        photo = Image.fromarray((np.asarray(photo) >> 8).astype(np.uint8))
+        photo = Image.fromarray(_eight_bits(np.asarray(photo)))
+    elif photo.mode in ("I", "F") and not 1 < np.asarray(photo).max() <= 255:
+        raise ValueError("its 32-bit values do not say which is white; save it with 8 or 16 bits")
     if photo.has_transparency_data:
         photo = Image.alpha_composite(Image.new("RGBA", photo.size, "white"), photo.convert("RGBA"))
     return photo if photo.mode == "RGB" else photo.convert("RGB")

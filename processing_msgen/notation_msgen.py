@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from .boxes_msgen import Box
+from .boxes_msgen import Box, refuse_fractions
 
 
 class Region(NamedTuple):
@@ -19,6 +19,9 @@ class Region(NamedTuple):
 
 
 type Piece = str | Region
+
+MAX_CHARACTERS = {"question": 4_000, "answer": 4_000, "explanation": 40_000}
+MAX_BOXES = 500
 
 _ESCAPE = re.compile(r"\\([\[\]\\])")
 # Escapes match first, so an escaped bracket never opens a region. Parentheses hold a box if they start with a number.
@@ -45,6 +48,21 @@ def format_notation(pieces: Iterable[Piece]) -> str:
 
 def find_regions(text: str) -> list[Region]:
     return [piece for piece in parse_notation(text) if isinstance(piece, Region)]
+
+
+def check_text(text: object, name: str) -> str:
+    """A question, answer or explanation without its outer spaces. Raises `ValueError` if no model could take it."""
+    if not isinstance(text, str) or not text.strip():
+        raise ValueError(f"the {name} must be text that is not empty, not {text!r}")
+    if len(text) > MAX_CHARACTERS[name]:
+        raise ValueError(f"the {name} has {len(text):,} characters, but the limit is {MAX_CHARACTERS[name]:,}")
+    if not text.isascii() and re.search("[\ud800-\udfff]", text):
+        raise ValueError(f"the {name} holds bytes that are not valid Unicode: {text!a}")
+    if len(regions := find_regions(text) if name != "answer" and "](" in text else []) > MAX_BOXES:
+        raise ValueError(f"the {name} has {len(regions)} boxes, but the limit is {MAX_BOXES}")
+    for region in regions:
+        refuse_fractions(region.box)
+    return text.strip()
 
 
 def _parse_box(match: re.Match[str]) -> Box:

@@ -7,7 +7,7 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 
 from .boxes_msgen import Size, bins_to_box, box_to_bins
-from .notation_msgen import Piece, Region, format_notation, parse_notation
+from .notation_msgen import Piece, Region, check_text, format_notation, parse_notation
 from .prompts_msgen import Frame
 
 MARKER_TOKEN = "<label>"
@@ -75,11 +75,11 @@ class Template:
         }
 
     def encode_prompt(self, question: str, size: Size, direct: bool) -> list[int]:
-        ids = self._encode_grounded(_stripped(question, "question"), size, self.frame.before_question)
+        ids = self._encode_grounded(check_text(question, "question"), size, self.frame.before_question)
         return [*self.frame.start, *ids, *(self.frame.direct_ending if direct else self.frame.ending)]
 
     def encode_answer(self, answer: str) -> list[int]:
-        return self._encode_words(" " + _stripped(answer, "answer"))
+        return self._encode_words(" " + check_text(answer, "answer"))
 
     def encode_start(self, explanation: str, size: Size) -> list[int]:
         """The start of an output, for the model to continue. A full stop closes the explanation."""
@@ -87,8 +87,8 @@ class Template:
             raise ValueError(
                 "a model of order alpha answers before it explains, so no explanation can change its answer"
             )
-        text = _stripped(explanation, "explanation").removeprefix("Because ")
-        ids = self._encode_grounded(_stripped(text.removesuffix("."), "explanation"), size)
+        text = check_text(explanation, "explanation").removeprefix("Because ")
+        ids = self._encode_grounded(check_text(text.removesuffix("."), "explanation"), size)
         self._refuse_separator(ids)
         opening, separator = self._joints()
         return [*opening, *ids, *(separator if text.endswith(".") else ())]
@@ -99,7 +99,7 @@ class Template:
             if self.order == "alpha":
                 self._refuse_separator(answer_ids)
             return [*self.phrases["answer_opening"], *answer_ids, self.eos_id]
-        explanation_ids = self._encode_grounded(_stripped(explanation, "explanation"), size)
+        explanation_ids = self._encode_grounded(check_text(explanation, "explanation"), size)
         first, second = (explanation_ids, answer_ids) if self.order == "beta" else (answer_ids, explanation_ids)
         opening, separator = self._joints()
         self._refuse_separator(first)
@@ -216,9 +216,3 @@ class Template:
         words = self._decode_words(ids[start : span.stop]).rstrip()
         pieces.append(words if pieces else words.lstrip())
         return pieces, positions
-
-
-def _stripped(text: str, name: str) -> str:
-    if not isinstance(text, str) or not text.strip():
-        raise ValueError(f"the {name} must be text that is not empty, not {text!r}")
-    return text.strip()

@@ -1,52 +1,50 @@
-"""The JSON Lines record that training, prediction and metrics share."""
+"""The record that training, prediction and metrics share."""
 
 import functools
 import json
 import os
+import reprlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from processing_msgen import parse_notation
+from processing_msgen import check_text
 
 from .streaming import reading
+from .tables import read_rows
 
 type Record = dict[str, Any]
 
 
-def read_json_lines(path: str | os.PathLike[str]) -> Iterator[tuple[int, Record]]:
-    """Each line's number and object."""
-    with open(path, encoding="utf-8-sig") as lines:
-        try:
-            for number, line in enumerate(lines, 1):
-                if line.strip():
-                    yield number, _parse_line(line, f"{path}, line {number}")
-        except UnicodeDecodeError as error:
-            raise ValueError(f"{path} is not UTF-8 text; save it as UTF-8") from error
-
-
 def read_records(path: str | os.PathLike[str], require_answer: bool = False) -> Iterator[Record]:
-    """Yield checked records, with `image` made absolute and `id` defaulting to the line number."""
+    """Yield checked records, with `image` made absolute and `id` defaulting to the number of the line or row."""
     folder = os.path.realpath(Path(path).parent)
-    for number, record in read_json_lines(path):
-        with reading(f"{path}, line {number}"):
+    for unit, number, record in read_rows(path):
+        with reading(f"{path}, {unit} {number}"):
             check_record(record, require_answer)
             if not isinstance(record["image"], str):
-                raise ValueError(f"'image' must be a path, not {record['image']!r}")
+                raise ValueError(f"'image' must be a path, not {reprlib.repr(record['image'])}")
         record["image"] = os.path.normpath(os.path.join(folder, record["image"]))
         if record.get("id") is None:
             record["id"] = str(number)
         yield record
 
 
-@contextmanager
-def record_writer(path: Path, folder: Path) -> Iterator[Callable[[Record], Any]]:
-    """A function that writes a record at once, with `image` relative to `folder`."""
+def record_encoder(folder: Path) -> Callable[[Record], bytes]:
+    """A function that makes a record's line, with `image` relative to `folder`."""
     start = folder.resolve()
     relative = functools.lru_cache(200_000)(lambda image: Path(os.path.relpath(image, start)).as_posix())
-    with path.open("w", encoding="utf-8", buffering=1) as file:
-        yield lambda row: file.write(json.dumps({**row, "image": relative(row["image"])}, ensure_ascii=False) + "\n")
+    encode = json.JSONEncoder(ensure_ascii=False, default=str).encode  # Parquet has dates
+    return lambda row: (encode({**row, "image": relative(row["image"])}) + "\n").encode(errors="backslashreplace")
+
+
+@contextmanager
+def record_writer(path: Path, folder: Path) -> Iterator[Callable[[Record], Any]]:
+    """A function that writes a record at once."""
+    encode = record_encoder(folder)
+    with path.open("wb", buffering=0) as file:
+        yield lambda row: file.write(encode(row))
 
 
 def write_records(path: str | os.PathLike[str], records: Iterable[Record]) -> int:
@@ -82,15 +80,7 @@ def check_record(record: Mapping[str, Any], require_answer: bool) -> None:
         raise ValueError(f"'question' must be text that is not empty, not {question!r}")
     if not references(record, "answer") and require_answer:
         raise ValueError("'answer' is missing or empty")
-    for text in [question, *references(record, "explanation")]:
-        parse_notation(text)
-
-
-def _parse_line(line: str, place: str) -> Record:
-    try:
-        record = json.loads(line)
-    except json.JSONDecodeError as error:
-        raise ValueError(f"{place}: expected one JSON object on each line ({error.msg})") from error
-    if not isinstance(record, dict):
-        raise ValueError(f"{place}: expected one JSON object on each line")
-    return record
+    check_text(question, "question")
+    for name in ("answer", "explanation"):
+        for text in references(record, name):
+            check_text(text, name)

@@ -11,18 +11,18 @@ from datasets import Dataset
 from tqdm.auto import tqdm
 
 from modeling_msgen import MSGeNConfig
-from processing_msgen import MSGeNProcessor, find_regions, photo_size
+from processing_msgen import MSGeNProcessor, Size, find_regions, load_photo, photo_size
 
 from .data import distinct_photos, photo_source
 
 
 def check_records(dataset: Dataset, split: str, processor: MSGeNProcessor, config: MSGeNConfig) -> tuple[int, int]:
-    """Find the records that would stop a run halfway. Reads only the photos' headers; processes share the work.
+    """Find the records that would stop a run halfway. Processes share the work.
 
     Returns:
         How many of the explanations' boxes are narrower or lower than a patch, and how many there are.
     """
-    state, template, size_by_path = PartialState(), processor.template, functools.cache(photo_size)
+    state, template, size_by_path = PartialState(), processor.template, functools.cache(_checked_size)
     rows = range(1024 * state.process_index, len(dataset), 1024 * state.num_processes)
     columns = ("id", "image", "question", "answer", "explanation")
     small = total = 0
@@ -31,7 +31,7 @@ def check_records(dataset: Dataset, split: str, processor: MSGeNProcessor, confi
             explanation = texts[0] if texts and not processor.direct_task else None
             try:
                 source = photo_source(image)
-                height, width = size = photo_size(source) if isinstance(source, bytes) else size_by_path(source)
+                height, width = size = _checked_size(source) if isinstance(source, bytes) else size_by_path(source)
                 for ids, limit in (
                     (template.encode_prompt(question, size, direct=True), config.max_prompt_length),
                     (template.encode_target(answers[0], explanation, size), config.max_position_embeddings),
@@ -53,6 +53,11 @@ def shared_photos(train: Dataset, validation: Dataset) -> list[str]:
     sizes = {size for size, _ in held_out}
     trained = {_content(source) for source, _ in distinct_photos(train) if _size(source) in sizes}
     return sorted(name for content, name in held_out.items() if content in trained)
+
+
+def _checked_size(source: str | bytes) -> Size:
+    load_photo(source, min_side=1)  # a truncated file has a sound header
+    return photo_size(source)
 
 
 def _size(source: str | bytes) -> int:

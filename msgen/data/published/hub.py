@@ -13,7 +13,8 @@ from PIL import Image
 
 from processing_msgen import Region, format_notation
 
-from ..records import Record, read_json_lines
+from ..records import Record
+from ..tables import read_json_lines
 from .coco import corners, phrase_records, vqa_answers
 from .gqa import gqa_records, sme_records
 from .source import Source, converted
@@ -23,7 +24,7 @@ type Layout = Callable[[Source, str, Any], Iterable[Record]]
 
 def read_hub(path: Path, source: Source) -> Iterator[Record]:
     if path.suffix.lower() == ".jsonl":
-        lines = ((f"{path.stem}-{number}", row) for number, row in read_json_lines(path))
+        lines = ((f"{path.stem}-{number}", row) for _, number, row in read_json_lines(path))
         yield from converted(path, lines, lambda key, row: _layout(row)(source, key, row))
         return
     splits = _load(path, source.config)
