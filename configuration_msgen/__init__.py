@@ -2,8 +2,8 @@
 
 from transformers import AutoConfig
 
-from .configuration_msgen import TRAINING_SETTINGS, MSGeNConfig
+from .configuration_msgen import FORMAT_VERSION, TRAINING_SETTINGS, MSGeNConfig, check_format
 
 AutoConfig.register(MSGeNConfig.model_type, MSGeNConfig, exist_ok=True)
 
-__all__ = ["TRAINING_SETTINGS", "MSGeNConfig"]
+__all__ = ["FORMAT_VERSION", "TRAINING_SETTINGS", "MSGeNConfig", "check_format"]

@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from huggingface_hub.dataclasses import strict
+from huggingface_hub.dataclasses import strict, validated_field
 from transformers import Florence2VisionConfig, Idefics3Config, PreTrainedConfig, ResNetConfig
 
 # What the default recipe adds to the paper: (on the paper's trunk, on the vision-language trunk, in the paper).
@@ -24,6 +24,7 @@ TRAINING_SETTINGS = {
     "knows_direct_task",
 }
 
+FORMAT_VERSION = 1  # of checkpoints and adapters; a file that names none is of the first
 MAX_TILES_PER_SIDE = 6  # SmolVLM has tokens for no more rows and columns
 
 # The template in BART's vocabulary. `MSGeNProcessor.config_settings()` gives it for any tokenizer.
@@ -34,6 +35,14 @@ BART_TEMPLATE = {
     "explanation_separator": [4, 3047],
     "direct_prompt": [2, 33683, 7478, 2],
 }
+
+
+def check_format(version: int) -> None:
+    if version > FORMAT_VERSION:
+        raise ValueError(
+            f"this model was saved in format {version}, but the installed code reads formats up to {FORMAT_VERSION}; "
+            "upgrade msgen-vqa"
+        )
 
 
 @strict
@@ -82,6 +91,7 @@ class MSGeNConfig(PreTrainedConfig):
     }
     keys_to_ignore_at_inference = ["cache", "past_key_values"]
 
+    format_version: int = validated_field(check_format, default=FORMAT_VERSION)  # first, before any other can fail
     vision_config: Any = None
     vlm_config: Any = None
     donors: list[str] | None = None

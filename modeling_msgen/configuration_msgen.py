@@ -1,5 +1,5 @@
 """Checkpoints are flat, so model files import the config as a sibling. Saving replaces this file with the real one."""
 
-from configuration_msgen import TRAINING_SETTINGS, MSGeNConfig
+from configuration_msgen import FORMAT_VERSION, TRAINING_SETTINGS, MSGeNConfig, check_format
 
-__all__ = ["TRAINING_SETTINGS", "MSGeNConfig"]
+__all__ = ["FORMAT_VERSION", "TRAINING_SETTINGS", "MSGeNConfig", "check_format"]

@@ -13,7 +13,7 @@ import safetensors.torch
 import torch
 from torch import nn
 
-from .configuration_msgen import TRAINING_SETTINGS, MSGeNConfig
+from .configuration_msgen import FORMAT_VERSION, TRAINING_SETTINGS, MSGeNConfig, check_format
 
 STAMP_KEY = "_extra_state"  # torch's name for a module's state that is no parameter or buffer
 SAMPLE_SIZE = 64
@@ -38,13 +38,17 @@ class Stamp:
         tensors = {
             f"{part}/{name}": value for part in ("factors", "sample") for name, value in vars(self)[part].items()
         }
-        text = json.dumps({"donor": self.donor, "settings": self.settings}, sort_keys=True)
+        text = json.dumps(
+            {"format_version": FORMAT_VERSION, "donor": self.donor, "settings": self.settings}, sort_keys=True
+        )
         return _as_tensor(safetensors.torch.save({**tensors, "text": _as_tensor(text.encode())}))
 
     @classmethod
     def unpack(cls, packed: torch.Tensor) -> Self:
         tensors = safetensors.torch.load(packed.cpu().numpy().tobytes())
-        stamp = cls(**json.loads(tensors.pop("text").numpy().tobytes()))
+        fields = json.loads(tensors.pop("text").numpy().tobytes())
+        check_format(fields.pop("format_version", 1))
+        stamp = cls(**fields)
         for key, value in tensors.items():
             part, _, name = key.partition("/")
             vars(stamp)[part][name] = value
