@@ -3,13 +3,13 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 OLDEST := .venv/oldest
 
-.PHONY: install demo shapes ablations test test-oldest lint
+.PHONY: install demo shapes ablations bench test test-oldest lint
 
 install: $(INSTALLED)
 
 $(INSTALLED): setup.py constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[demo,heic,java-metrics,dev]'
 	touch $@
 
 demo: $(INSTALLED)
@@ -27,6 +27,9 @@ runs/shapes/model.safetensors: | runs/shapes-data/test.jsonl $(INSTALLED)
 
 ablations: $(INSTALLED)
 	$(BIN)/python benchmarks/ablations.py
+
+bench: $(INSTALLED)
+	$(BIN)/python benchmarks/speed.py $(if $(MSGEN_DATA),--gqa $(MSGEN_DATA)/gqa)
 
 test: $(INSTALLED)
 	$(BIN)/pytest
