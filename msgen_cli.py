@@ -6,6 +6,8 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+RECORDS = "JSON Lines, a JSON list, CSV, TSV or Parquet"
+
 
 def main(argv: Sequence[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else list(argv)
@@ -31,31 +33,34 @@ def _parser() -> argparse.ArgumentParser:
 
     model = argparse.ArgumentParser(add_help=False)
     model.add_argument("--model", default="default", help="a folder or a Hub id, in place of the default model")
-    answering = argparse.ArgumentParser(add_help=False)
-    answering.add_argument("--base", help="for an adapter: where its base is, if not where it was in training")
-    answering.add_argument("--device", help="such as cpu or cuda:1 (default: an accelerator if there is one)")
-    answering.add_argument(
-        "--optimize", choices=("all", "lossless", "none"), help="the tuned path (default: all; lossless to evaluate)"
-    )
-    answering.add_argument("--direct", action="store_true", help="answer without explaining")
-    answering.add_argument("--seed", type=int, help="for sampling")
-    answering.add_argument(*_spellings("num_beams"), type=_positive, help="search with this many beams")
-    answering.add_argument(*_spellings("top_p"), type=_share, help="sample from the nucleus of this probability")
-    answering.add_argument(*_spellings("max_new_tokens"), type=_positive, help="the length limit")
+    running, answering = _running_flags(), _answering_flags()
+    batching = argparse.ArgumentParser(add_help=False)
+    batching.add_argument(*_spellings("batch_size"), type=_positive, default=32)
+    rows = argparse.ArgumentParser(add_help=False, parents=[running, answering, batching])
+    rows.add_argument("--explanation", action="store_true", default=None, help="continue each record's explanation")
 
-    ask = commands.add_parser("ask", parents=[model, answering], help="ask one question about a photo")
+    ask = commands.add_parser("ask", parents=[model, running, answering], help="ask one question about a photo")
     ask.add_argument("photo", type=Path)
     ask.add_argument("question", nargs="?", help="or the phrase to locate; a caption needs none")
     ask.add_argument("--task", choices=("answer", "caption", "locate"), default="answer")
+    ask.add_argument("--explanation", metavar="TEXT", help="continue this one and answer; a full stop closes it")
+    ask.add_argument("--stream", action="store_true", help="print words and boxes as they come")
     ask.add_argument("--draw", type=Path, metavar="OUT.png", help="draw the boxes and the sentence")
     ask.add_argument("--json", action="store_true", help="print the whole result as JSON")
 
-    predict = commands.add_parser("predict", parents=[model, answering], help="answer a JSON Lines file of questions")
-    predict.add_argument("questions", type=Path)
-    predict.add_argument("--output", type=Path, required=True, help="a new JSON Lines file")
-    predict.add_argument(*_spellings("batch_size"), type=_positive, default=32)
+    predict = commands.add_parser("predict", parents=[model, rows], help="answer a file of questions")
+    predict.add_argument("questions", type=Path, help=RECORDS)
+    predict.add_argument("--output", type=Path, required=True, help="a JSON Lines file; a stopped run goes on with it")
 
-    _add_evaluate(commands.add_parser("evaluate", parents=[answering], help="score predictions or a model"))
+    _add_evaluate(commands.add_parser("evaluate", parents=[rows], help="score predictions or a model"))
+
+    calibrate = commands.add_parser("calibrate", parents=[model, running, batching], help="fit a model's scores")
+    calibrate.add_argument("records", type=Path, nargs="+", help=f"of photos that it was not trained on: {RECORDS}")
+    calibrate.add_argument("--output", type=Path, help="keep the fit in this file, and not in the model's folder")
+    calibrate.add_argument("--json", action="store_true", help="print the fit's quality as JSON")
+
+    demo = commands.add_parser("demo", parents=[model, running], help="try a model in the browser")
+    demo.add_argument("--port", type=_positive, help="on 127.0.0.1 (default: the first free one from 7860)")
 
     submission = commands.add_parser("submission", help="write predictions as a test server wants them")
     submission.add_argument("predictions", type=Path)
@@ -68,13 +73,42 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _running_flags() -> argparse.ArgumentParser:
+    flags = argparse.ArgumentParser(add_help=False)
+    flags.add_argument("--base", help="for an adapter: where its base is, if not where it was in training")
+    flags.add_argument("--device", help="such as cpu or cuda:1 (default: an accelerator if there is one)")
+    flags.add_argument(
+        "--optimize", choices=("all", "lossless", "none"), help="the tuned path (default: all; lossless to evaluate)"
+    )
+    flags.add_argument("--seed", type=int, help="for sampling")
+    flags.add_argument(*_spellings("num_beams"), type=_positive, help="search with this many beams")
+    flags.add_argument(*_spellings("top_p"), type=_share, help="sample from the nucleus of this probability")
+    flags.add_argument(*_spellings("max_new_tokens"), type=_positive, help="the length limit")
+    return flags
+
+
+def _answering_flags() -> argparse.ArgumentParser:
+    flags = argparse.ArgumentParser(add_help=False)
+    switches = {
+        "--direct": "answer without explaining",
+        "--audit": "test whether the answer depends on the cited boxes",
+        "--trace": "add the Selector's probabilities and the Pointer's attention",
+    }
+    for name, text in switches.items():
+        flags.add_argument(name, action="store_true", default=None, help=text)
+    flags.add_argument("--candidates", nargs="*", metavar="ANSWER", help="choose among these, or each record's own")
+    flags.add_argument(*_spellings("min_score"), type=_share, help="withhold an answer whose fitted score is lower")
+    flags.add_argument("--calibration", type=Path, metavar="FILE", help="fitted scores from `calibrate --output`")
+    return flags
+
+
 def _add_evaluate(evaluate: argparse.ArgumentParser) -> None:
-    evaluate.add_argument("--references", type=Path, nargs="+", required=True, help="JSON Lines files of records")
+    evaluate.add_argument("--references", type=Path, nargs="+", required=True, help=RECORDS)
     source = evaluate.add_mutually_exclusive_group(required=True)
-    source.add_argument("--predictions", type=Path, help="a JSON Lines file with the same ids")
+    source.add_argument("--predictions", type=Path, help="a file with the same ids")
     source.add_argument("--model", help="or `default`, a folder or a Hub id")
-    evaluate.add_argument("--output", type=Path, help="keep the model's predictions in this new file")
-    evaluate.add_argument(*_spellings("batch_size"), type=_positive, default=32)
+    evaluate.add_argument("--output", type=Path, help="keep the model's predictions in this file, as `predict` does")
+    evaluate.add_argument("--report", type=Path, metavar="OUT.html", help="also write a page, with the worst mistakes")
     evaluate.add_argument("--json", action="store_true", help="print the scores as JSON")
     evaluate.add_argument("--by", nargs="+", default=[], metavar="FIELD", help="also break accuracy down by these")
     evaluate.add_argument("--concepts", type=Path, metavar="FOLDER", help="GQA-REX's concept lists, for Table 3")

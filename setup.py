@@ -11,7 +11,7 @@ setup(
     license="Apache-2.0",
     python_requires=">=3.15",
     packages=find_packages(include=["msgen", "msgen.*", "*_msgen"]),
-    package_data={"msgen": ["default/*"]},
+    package_data={"msgen": ["default/*", "pages/*.jpg", "pages/templates/*"]},
     py_modules=["msgen_cli"],
     install_requires=[
         "accelerate>=1.1",
@@ -21,9 +21,11 @@ setup(
         "httpcore2!=2.19.0",  # it overflows on the long timeouts that mirrors of the Hub ask for
         "huggingface_hub",
         "ijson",
+        "jinja2",
         "numpy",
         "peft",
         "pillow>=10.1",
+        "pyarrow",
         "pyyaml",
         "rapidfuzz",
         "safetensors",
@@ -34,8 +36,10 @@ setup(
         "transformers>=5.27,<6",
     ],
     extras_require={
+        "demo": ["gradio>=6.34,<7"],
+        "heic": ["pillow-heif"],
         "java-metrics": ["pycocoevalcap"],
-        "dev": ["hypothesis", "mypy", "pycocoevalcap", "pytest", "ruff", "types-PyYAML", "types-tqdm"],
+        "dev": ["hypothesis", "mypy", "playwright", "pytest", "ruff", "types-PyYAML", "types-tqdm"],
     },
     entry_points={"console_scripts": ["msgen = msgen_cli:main"]},
 )

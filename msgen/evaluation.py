@@ -4,26 +4,39 @@ import json
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from processing_msgen import parse_notation
 
-from .data.records import Record, first_reference, read_json_lines, references
+from .data.records import Record, first_reference, references
 from .data.streaming import reading
+from .data.tables import read_rows
+from .metrics.answers import answer_score
+from .metrics.confidence import confidence_scores, format_confidence
 from .metrics.scoring import SCORES
+from .tasks import task_of
 
 NAMED_IDS = 20
 
 
+class Marked(NamedTuple):
+    prediction: Record
+    record: Record
+    score: float
+    mark: float  # 1 if it is right
+
+
 def read_predictions(path: Path) -> Iterator[Record]:
-    """Unlike other records, these need no photo or question. An id is the line's number by default."""
-    for number, row in read_json_lines(path):
-        with reading(f"{path}, line {number}"):
+    """Unlike other records, these need no photo or question. Ids are numbered alike by default."""
+    for unit, number, row in read_rows(path):
+        with reading(f"{path}, {unit} {number}"):
             if "answer" not in row and not row.get("error"):
                 raise ValueError(f"'answer' is missing; the fields are {list(row)}")
             if len(references(row, "answer")) > 1 or len(references(row, "explanation")) > 1:
                 raise ValueError("a prediction has one answer and at most one explanation")
             parse_notation(first_reference(row, "explanation") or "")
+            if row.get("score") is not None:
+                row["score"] = float(row["score"])
         yield row | {"id": number if row.get("id") is None else row["id"]}
 
 
@@ -46,6 +59,31 @@ def in_order_of(records: Sequence[Record], predictions: Sequence[Record]) -> lis
     if any(faults.values()):
         raise ValueError("; ".join(_naming(fault, ids) for fault, ids in faults.items() if ids))
     return [by_id[key] for key in wanted]
+
+
+def marked_answers(predictions: Sequence[Record], records: Sequence[Record]) -> list[Marked]:
+    """The answers that have a score. A withheld one is marked by the guess behind it."""
+    marked = []
+    for prediction, record in zip(predictions, records, strict=True):
+        answers = references(record, "answer")
+        if prediction.get("score") is not None and task_of(record["question"], answers) == "answer":
+            given = first_reference(prediction, "answer") or first_reference(prediction, "withheld") or ""
+            marked.append(Marked(prediction, record, prediction["score"], answer_score(given, answers)))
+    return marked
+
+
+def describe_predictions(predictions: Sequence[Record], records: Sequence[Record]) -> dict[str, Any]:
+    """How many failed or were withheld, and how good their scores are."""
+    marked = [row for row in marked_answers(predictions, records) if 0 <= row.score <= 1]
+    confidence = None
+    if marked:
+        confidence = confidence_scores([row.score for row in marked], [row.mark for row in marked])
+        confidence["calibrated"] = all(row.prediction.get("calibrated") is True for row in marked)
+    return {
+        "failed": sum(bool(row.get("error")) for row in predictions),
+        "withheld": sum(row.get("withheld") is not None for row in predictions),
+        "confidence": confidence,
+    }
 
 
 def submission(predictions: Iterable[Record], server: str) -> str:
@@ -83,6 +121,11 @@ def format_scores(scores: dict[str, Any]) -> Iterator[str]:
             precision = "never given" if value["precision"] is None else f"{value['precision']:.2f}"
             yield f"  {name:<18}{precision:>12}{value['recall']:>20.2f}{value['count']:>9}"
         yield "Always answering {answer!r} scores {accuracy:.2f}".format(**scores["majority"])
+    if confidence := scores["confidence"]:
+        fitted = "Fitted" if confidence["calibrated"] else "Unfitted"
+        yield from ("", f"{fitted} scores: {format_confidence(confidence)}")
+    if scores["withheld"]:
+        yield f"{scores['withheld']} answers were withheld, and count as wrong"
     if scores["failed"]:
         yield f"{scores['failed']} predictions failed, and count as wrong"
     yield from ("", f"settings: {json.dumps(scores['settings']) if scores['settings'] else 'not recorded'}")

@@ -12,13 +12,17 @@ from processing_msgen import find_regions
 from .calibration import Calibration, Evidence, apply_fit, fit_logistic, weight_sample
 from .data.records import Record, references
 from .metrics.answers import answer_score, normalise
-from .metrics.confidence import confidence_scores
+from .metrics.confidence import confidence_scores, format_confidence
 from .metrics.grounding import box_iou
 from .pipeline import ExplainedVQAPipeline
-from .prediction import by_photo
+from .prediction import photo_key, photo_order
 from .tasks import task_of
 
 MIN_CASES, FOLDS = 50, 5
+
+
+class TooFewCases(ValueError):
+    """No kind of score can be fitted."""
 
 
 class Case(NamedTuple):
@@ -38,8 +42,8 @@ def calibrate(
     """
     cases = []
     with tqdm(total=len(records), desc="Fitting the scores", unit="question", disable=None) as progress:
-        for batch in itertools.batched(by_photo(records), batch_size, strict=False):
-            cases += _cases(vqa, list(batch), options)
+        for batch in itertools.batched(photo_order(records), batch_size, strict=False):
+            cases += _cases(vqa, [records[index] for index in batch], options)
             progress.update(len(batch))
     fits, report = fit_cases(cases)
     vqa.calibration = Calibration(fits, [float(f"{value:.4g}") for value in weight_sample(vqa.model)])
@@ -56,10 +60,15 @@ def fit_cases(cases: Sequence[Case]) -> tuple[dict[str, dict[str, float]], dict[
         if len(group) >= MIN_CASES and len({c.photo for c in group}) >= FOLDS
     }
     if not enough:
-        raise ValueError(f"fitting scores takes at least {MIN_CASES} answered questions, on {FOLDS} or more photos")
+        raise TooFewCases(f"fitting scores takes at least {MIN_CASES} answered questions, on {FOLDS} or more photos")
     return {kind: _fit(group) for kind, group in enough.items()}, {
         kind: _cross_fitted(group) for kind, group in enough.items()
     }
+
+
+def format_report(report: dict[str, dict[str, Any]]) -> Iterator[str]:
+    yield "On photos that each fit has not seen:"
+    yield from (f"  {kind:<10}{found['count']:>7} cases: {format_confidence(found)}" for kind, found in report.items())
 
 
 def box_outcome(region: dict[str, Any], record: Record) -> bool | None:
@@ -74,7 +83,7 @@ def _cases(vqa: ExplainedVQAPipeline, records: list[Record], options: dict[str, 
     for direct in [True] if config.direct_task else [False, True] if config.knows_direct_task else [False]:
         results = vqa(records, batch_size=len(records), direct=direct, evidence=True, **options)
         for record, result in zip(records, results, strict=True):
-            answers, photo = references(record, "answer"), hash(record["image"])
+            answers, photo = references(record, "answer"), photo_key(record["image"])
             if answers and task_of(record["question"], answers) == "answer":
                 outcome = answer_score(result["answer"], answers)
                 yield Case("direct" if direct else "explained", result["evidence"], outcome, photo)

@@ -13,9 +13,10 @@ from transformers import AutoModel, GenerationConfig, Pipeline
 from transformers.pipelines import PIPELINE_REGISTRY
 
 from modeling_msgen.hub_msgen import publish
-from processing_msgen import MSGeNProcessor
+from processing_msgen import MSGeNProcessor, PhotoInput
 
 from .answering import Question, Wishes, answer
+from .answering.audit import audit
 from .answering.closed import checked_candidates
 from .answering.watching import Stream
 from .building import check_pair
@@ -105,6 +106,15 @@ class ExplainedVQAPipeline(Pipeline):
         ):
             inputs = (item for item in image)  # the only other kind of iterable that Pipeline batches
         return [] if isinstance(inputs, list) and not inputs else super().__call__(inputs, **kwargs)
+
+    @torch.no_grad()
+    def audit(self, image: PhotoInput, question: str, result: Mapping[str, Any]) -> dict[str, Any]:
+        """The evidence test of a result that is already there, as `audit=True` would have added it."""
+        asked = Question(self._read_photo(image), question, is_direct=True)
+        with self.runner.reading(self.model) as read:
+            return audit(
+                read, self.processor.template, asked, {**result, "answer": result["answer"] or result["withheld"]}
+            )
 
     def _sanitize_parameters(
         self, generate_kwargs: dict[str, Any] | None = None, **kwargs: Any

@@ -25,6 +25,7 @@ per_device_eval_batch_size: 256
 learning_rate: 2.0e-3
 warmup_steps: 0.06
 direct_task_ratio: 0.0
+max_calibration_samples: 0
 generation_max_length: 40
 dataloader_num_workers: 0
 

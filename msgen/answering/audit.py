@@ -11,7 +11,7 @@ from processing_msgen.template_msgen import Template
 
 from ..photos import Photo
 from ..running import Reader
-from .questions import Question, Result, weigh_directly
+from .questions import Question, Result, require_direct_task, weigh_directly
 
 # Shares of the answer's probability.
 CLEAR_DROP, NO_DROP = 0.25, 0.1
@@ -27,6 +27,7 @@ type Cells = tuple[int, int, int, int]  # x1, y1, x2, y2 in pixels of the model'
 
 def audit(read: Reader, template: Template, question: Question, result: Result) -> dict[str, Any]:
     """The answer's probability under the direct task, on the photo and on four altered copies."""
+    require_direct_task(read, "the evidence test uses")
     photo = question.photo
     visible = {"blind": torch.zeros_like(photo.pixels[0], dtype=torch.bool)}
     if boxes := list(dict.fromkeys(_cells(region["box"], photo) for region in result["regions"])):

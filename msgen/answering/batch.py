@@ -14,7 +14,7 @@ from ..running import Reader
 from .audit import audit
 from .closed import write_closed
 from .evidence import answer_evidence, box_evidence
-from .questions import Question, Result, pose, require_direct_task, weigh_directly, write
+from .questions import Question, Result, pose, weigh_directly, write
 from .watching import Stream, trace
 
 
@@ -84,8 +84,6 @@ def answer(
 def _check(
     read: Reader, questions: Sequence[Question], calibration: Calibration, wishes: Wishes, options: dict[str, Any]
 ) -> None:
-    if wishes.audit:
-        require_direct_task(read, "the evidence test uses")
     if is_closed := questions[0].candidates is not None:
         several = options.get("num_return_sequences") or read.model.generation_config.num_return_sequences or 1
         if several > 1 or wishes.stream is not None:

@@ -32,6 +32,8 @@ class Question:
 
 def pose(read: Reader, template: Template, questions: Sequence[Question]) -> Prompts:
     prompts = [template.encode_prompt(q.text, q.photo.size, q.is_direct) for q in questions]
+    if (longest := max(map(len, prompts))) > (limit := read.model.config.max_prompt_length):
+        raise ValueError(f"the question takes {longest} tokens, but the model reads at most {limit}")
     return read([q.photo for q in questions], prompts)
 
 

@@ -1,20 +1,22 @@
 """How well scores foretell what is right."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
-from scipy.stats import rankdata
 
 BINS = 10
 
 
-def confidence_scores(scores: Sequence[float], outcomes: Sequence[float]) -> dict[str, float | None]:
+def confidence_scores(scores: Sequence[float], outcomes: Sequence[float]) -> dict[str, Any]:
     """Expected calibration error over ten equal steps of score; Brier scores, also of the best constant; AUROC."""
     given, hits = np.array(scores, float), np.array(outcomes, float)
     bins = np.minimum(given * BINS, BINS - 1).astype(int)
     is_right, auroc = hits >= 0.5, None
     if 0 < (right := int(is_right.sum())) < len(hits):
-        auroc = float((rankdata(given)[is_right].sum() - right * (right + 1) / 2) / (right * (len(hits) - right)))
+        wrong = np.sort(given[~is_right])  # a tie counts half
+        below = sum(wrong.searchsorted(given[is_right], side).sum() for side in ("left", "right")) / 2  # type: ignore[call-overload]
+        auroc = float(below / (right * len(wrong)))
     return {
         "count": len(hits),
         "ece": float(np.abs(np.bincount(bins, given - hits)).sum() / len(hits)),
@@ -29,3 +31,8 @@ def risk_coverage(scores: Sequence[float], outcomes: Sequence[float]) -> tuple[n
     levels, groups = np.unique(-np.array(scores, float), return_inverse=True)
     answered, wrong = (np.bincount(groups, weights).cumsum() for weights in (None, 1 - np.array(outcomes, float)))
     return -levels, answered / len(groups), wrong / answered
+
+
+def format_confidence(found: dict[str, Any]) -> str:
+    text = "calibration error {ece:.3f}, Brier score {brier:.3f} (a constant gets {constant_brier:.3f})".format(**found)
+    return text if found["auroc"] is None else f"{text}, AUROC {found['auroc']:.3f}"

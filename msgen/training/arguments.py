@@ -51,7 +51,9 @@ class ModelArguments:
 
 @dataclass
 class DataArguments:
-    train_file: list[str] = flag(default_factory=list, help="JSON Lines files of records.")
+    train_file: list[str] = flag(
+        default_factory=list, help="Files of records: JSON Lines, a JSON list, CSV, TSV or Parquet."
+    )
     validation_file: list[str] = flag(default_factory=list, help="The same, for evaluation.")
     pointer_file: list[str] = flag(
         default_factory=list, help="Records for --pointer_epochs. Default: the training data."
@@ -67,6 +69,9 @@ class DataArguments:
     direct_task_ratio: float | None = flag(
         default=None,
         help="The share of explained records that also train the direct task. Default: 0.1, or 0 with recipe=paper.",
+    )
+    max_calibration_samples: int = flag(
+        default=1000, help="After training, fit the scores on up to this many validation records."
     )
     max_self_explained: int = flag(
         default=20_000, help="--model_name_or_path first explains up to this many records that have only an answer."

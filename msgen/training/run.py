@@ -16,6 +16,7 @@ from transformers import set_seed
 from processing_msgen import MSGeNProcessor
 
 from ..building import hub_ids
+from ..calibration import CALIBRATION_FILE
 from .arguments import DataArguments, ModelArguments, MSGeNTrainingArguments, parse_arguments
 from .batching import MSGeNCollator, PhotoGroups
 from .checks import check_records, shared_photos
@@ -23,6 +24,7 @@ from .data import add_direct_task, distinct_photos, load_splits
 from .models import adapt, make_model
 from .output import claim_output, holds_run, write_json
 from .pointer import train_pointer
+from .refitting import refit_scores
 from .self_explanation import add_explained, explain_rows, unexplained_rows
 from .trainer import MSGeNTrainer
 from .vision_cache import VisionCache
@@ -86,6 +88,9 @@ class _Run:
         self._check(model, processor)
         if args.pointer_epochs and (model.proposer is None or data_args.vision_cache_dir is None):
             raise ValueError("--pointer_epochs needs box proposals and --vision_cache_dir")
+        model.config.knows_direct_task = bool(
+            model.config.direct_task or self._direct_task_ratio(model) or unexplained_rows(self.splits["train"], 1, 0)
+        )
         if model_args.use_peft:
             model = adapt(model, processor, model_args.lora_r, args)
         if model_args.freeze_vision:
@@ -95,6 +100,8 @@ class _Run:
         if args.pointer_epochs and checkpoint is None:
             train_pointer(model, collator, self.splits.get("pointer", self.splits["train"]), args)
 
+        if args.should_save:
+            Path(str(args.output_dir), CALIBRATION_FILE).unlink(missing_ok=True)
         trainer = self._trainer(model, collator, records)
         metrics = trainer.train(resume_from_checkpoint=checkpoint).metrics
         trainer.save_model(_internal_call=True)  # without a push, which waits for the scores
@@ -102,6 +109,8 @@ class _Run:
         trainer.save_metrics("train", metrics)
         if "validation" in self.splits:
             trainer.save_metrics("eval", _evaluated(trainer))
+            if args.should_save:
+                refit_scores(args, self.splits["validation"], data_args.max_calibration_samples)
         if args.push_to_hub:
             names = hub_ids(data_args.dataset_name) if not data_args.train_file else []
             trainer.push_to_hub(data=" of ".join([f"{len(self.splits['train']):,} records", *names]))
@@ -150,12 +159,14 @@ class _Run:
                     cache.add(photo, model)
         return MSGeNCollator(processor, cache)
 
+    def _direct_task_ratio(self, model: Any) -> float:
+        ratio = self.data_args.direct_task_ratio
+        return (0.0 if model.config.recipe == "paper" else DIRECT_TASK_RATIO) if ratio is None else ratio
+
     def _training_records(self, model: Any, collator: MSGeNCollator, checkpoint: str | None) -> Any:
         records = source = self.splits["train"]
         if not model.config.direct_task:
-            ratio = self.data_args.direct_task_ratio
-            if ratio is None:
-                ratio = 0.0 if model.config.recipe == "paper" else DIRECT_TASK_RATIO
+            ratio = self._direct_task_ratio(model)
             explanations = self._self_explanations(model, collator, checkpoint)
             with self.args.main_process_first():
                 records = add_explained(add_direct_task(source, ratio, self.args.seed), source, explanations)

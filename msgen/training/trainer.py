@@ -1,6 +1,7 @@
 """What MSGeN adds to `Seq2SeqTrainer`: scores for answers and boxes, two learning rates, and a careful push."""
 
 import functools
+import shutil
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from processing_msgen import MSGeNProcessor
 
 from ..adapters import BOX_MODULES, NEW_MODULES, publish_adapter
 from ..building import check_pair
+from ..calibration import CALIBRATION_FILE
 from ..metrics.scoring import SCORES, score_predictions
 from .batching import MSGeNCollator
 
@@ -81,7 +83,7 @@ class MSGeNTrainer(Seq2SeqTrainer, CarefulTrainer):
         return optimizer
 
     def push_to_hub(self, commit_message: str | None = "End of training", **options: Any) -> Any:  # type: ignore[override]
-        """Upload the model, saved afresh, and nothing that lies in the output folder.
+        """Upload the model, saved afresh, and its fitted scores, but nothing else that lies in the output folder.
 
         Takes the options of the model's `push_to_hub`, and `data`: a line for the card.
         """
@@ -99,6 +101,8 @@ class MSGeNTrainer(Seq2SeqTrainer, CarefulTrainer):
             if not self.is_world_process_zero():
                 return None
             Path(folder, TRAINING_ARGS_NAME).unlink()  # a pickle, with paths and the token
+            if (fitted := Path(args.output_dir, CALIBRATION_FILE)).exists():
+                shutil.copy(fitted, folder)
             return (publish_adapter if hasattr(self.model, "peft_config") else publish)(Path(folder), **options)
 
     def prediction_step(self, model: Any, inputs: Any, prediction_loss_only: bool, *args: Any, **kwargs: Any) -> Any:
