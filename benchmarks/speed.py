@@ -109,7 +109,7 @@ def train(side: str, dtype: torch.dtype, steps: int) -> list[float]:
         args = TrainingArguments(
             folder, max_steps=steps + 1, bf16=dtype == torch.bfloat16, use_cpu=DEVICE == "cpu", **quiet
         )
-        Trainer(model, args, collate, list(range(8 * args.max_steps)), callbacks=[Timer()]).train()  # type: ignore[arg-type]
+        Trainer(model, args, collate, list(range(8 * args.max_steps)), callbacks=[Timer()]).train()
     return torch.tensor(times, dtype=torch.float64).diff().tolist()
 
 

@@ -60,7 +60,7 @@ class SmolVLM:
     """One tile, resized once: the stock processor would take it by way of 2,048 px."""
 
     def __init__(self, dtype: torch.dtype, device: str) -> None:
-        self.model: Any = transformers.AutoModelForImageTextToText.from_pretrained(DONOR, dtype=dtype).to(device)  # type: ignore[arg-type]
+        self.model: Any = transformers.AutoModelForImageTextToText.from_pretrained(DONOR, dtype=dtype).to(device)
         self.tokenizer: Any = transformers.AutoTokenizer.from_pretrained(DONOR, padding_side="left")
 
     def __call__(self, photos: list[str], questions: list[str], new_tokens: int) -> list[str]:

@@ -48,12 +48,32 @@ class MSGeNFusionLayer(MSGeNLayer):
         self.relative_bias = nn.Parameter(torch.empty(config.encoder_attention_heads, (2 * grid_size - 1) ** 2))
 
     def forward(self, states: torch.Tensor, padding: torch.Tensor | None) -> torch.Tensor:
-        side, num_words = self.grid_size, states.shape[1] - self.grid_size**2
-        # The table is by (row_i - row_j, column_i - column_j), so each patch's biases are one window of it.
-        table = self.relative_bias.flip(1).view(-1, 2 * side - 1, 2 * side - 1)
-        bias = table.unfold(1, side, 1).unfold(2, side, 1).flip(1, 2).reshape(1, -1, side**2, side**2)
-        bias = nn.functional.pad(bias, (0, num_words, 0, num_words))
-        return self.feed_forward(self.self_attend(states, bias if padding is None else bias + padding))
+        bias = self._bias(states.shape[1])
+        if not self.self_attn.goes_row_by_row(states):
+            return self.feed_forward(self.self_attend(states, bias if padding is None else bias + padding))
+        rows = []
+        for index, row in enumerate(states):
+            # Padding is left out instead of masked. Words have no bias, so it does not matter which of them go.
+            kept = torch.arange(len(row)) if padding is None else padding[index].flatten().isfinite().nonzero()[:, 0]
+            words = row[None] if len(kept) == len(row) else row[None, kept]
+            fused = self.feed_forward(self.self_attend(words, bias[..., : len(kept), : len(kept)]))[0]
+            rows.append(
+                fused if len(kept) == len(row) else torch.zeros_like(row, dtype=fused.dtype).index_copy(0, kept, fused)
+            )
+        return torch.stack(rows)
+
+    def _bias(self, length: int) -> torch.Tensor:
+        """(1, heads, length, length), written in one pass, since it is many times the size of the states."""
+        side, places = self.grid_size, torch.arange(self.grid_size, device=self.relative_bias.device)
+        # The table is by (row_i - row_j, column_i - column_j). For each column_i, lay it out by (-rows, column_j).
+        table = self.relative_bias.view(-1, 2 * side - 1, 2 * side - 1).flip(1)
+        strips = table[:, :, places[:, None] - places + side - 1].transpose(1, 2).flatten(2)
+        strips = nn.functional.pad(strips, (0, length - side**2))
+        # Each row_i then reads one window of that.
+        windows = [strips[..., start : start + length] for start in range((side - 1) * side, -1, -side)]
+        bias = torch.cat([*windows, strips.new_zeros(len(strips), length - side**2, length)], dim=1)
+        bias[..., side**2 :] = 0
+        return bias[None]
 
 
 class MSGeNBaseEncoder(MSGeNPreTrainedModel):
@@ -77,7 +97,8 @@ class MSGeNBaseEncoder(MSGeNPreTrainedModel):
         if all(is_new) or images.requires_grad:  # a saliency map needs each row's own gradient
             return Sight(*self.vision(images, *args))
         photos = torch.tensor(is_new, device=images.device).cumsum(0) - 1
-        return Sight(*(part if part is None else part[photos] for part in self.vision(images[is_new], *args)))
+        tokens, patches = self.vision(images[is_new], *args)
+        return Sight(tokens[photos], None if patches is None else patches[photos])
 
     def check_inputs(self, input_ids: torch.Tensor | None, images: torch.Tensor | None) -> torch.Tensor:
         if input_ids is None or images is None or len(input_ids) != len(images):

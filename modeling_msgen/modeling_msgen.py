@@ -283,7 +283,7 @@ class MSGeNForExplainedVQA(MSGeNPreTrainedModel, GenerationMixin):
         memory = kwargs.pop("decoder_memory", None) or MSGeNMemory(
             kwargs.pop("encoder_outputs", None) or self.encoder(input_ids, **given, return_dict=True, **recorded), {}
         )
-        encoded = memory.encoded
+        encoded: Any = memory.encoded
         output = super().generate(
             input_ids,
             generation_config,

@@ -40,7 +40,7 @@ def calibrate(
     Returns:
         For each kind of score that had enough cases, its quality on photos that the fit has not seen.
     """
-    cases = []
+    cases: list[Case] = []
     with tqdm(total=len(records), desc="Fitting the scores", unit="question", disable=None) as progress:
         for batch in itertools.batched(photo_order(records), batch_size, strict=False):
             cases += _cases(vqa, [records[index] for index in batch], options)

@@ -1,6 +1,7 @@
 """Photos made ready for the model, and a bounded store of what its vision module saw in them."""
 
 import hashlib
+import itertools
 import os
 from collections import OrderedDict
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from processing_msgen import MSGeNImageProcessor, PhotoInput, Size, load_photo, 
 MAX_SIGHT_BYTES = 256 * 2**20  # about 250 photos for the default model
 # A JPEG is decoded at a half, a quarter or an eighth of its size while that leaves this many times the model's side.
 DRAFT_MARGIN = 2
+CPU_PIXELS = 2**17  # in one pass of the vision module; more would only outgrow the caches
 
 
 @dataclass
@@ -58,9 +60,11 @@ class SightCache:
         self._sights: OrderedDict[bytes, list[Any]] = OrderedDict()
 
     def __call__(self, photos: list[Photo]) -> Sight:
-        if new := {photo.key: photo.pixels for photo in photos if photo.key not in self._sights}:
-            seen = self.encoder.see(torch.stack(list(new.values())).to(self.encoder.device))
-            for row, key in enumerate(new):  # copies, or one row would keep its whole batch alive
+        new = {photo.key: photo.pixels for photo in photos if photo.key not in self._sights}
+        at_once = 1 + CPU_PIXELS // photos[0].pixels[0].numel() if self.encoder.device.type == "cpu" else len(photos)
+        for keys in itertools.batched(new, at_once, strict=False):
+            seen = self.encoder.see(torch.stack([new[key] for key in keys]).to(self.encoder.device))
+            for row, key in enumerate(keys):  # copies, or one row would keep its whole batch alive
                 self._sights[key] = [None if part is None else part[row].clone() for part in seen]
         for photo in photos:
             self._sights.move_to_end(photo.key)

@@ -10,7 +10,6 @@ import torch
 from peft import PeftModel
 from torch.nn.utils.rnn import pad_sequence
 
-from modeling_msgen import MSGeNOutput
 from modeling_msgen.reasoner_msgen import MSGeNMemory
 
 from .photos import Photo, SightCache
@@ -33,7 +32,7 @@ class Prompts:
         output = self.model.generate(input_ids=self.input_ids, decoder_memory=self.memory, **options)
         return getattr(output, "sequences", output)
 
-    def force(self, targets: Sequence[list[int]]) -> MSGeNOutput:
+    def force(self, targets: Sequence[list[int]]) -> Any:
         """Teacher forcing: position i of the output predicts token i of a target. Each prompt has equally many."""
         start = self.model.config.decoder_start_token_id
         ids, mask = _padded(self.model, [[start, *target[:-1]] for target in targets])

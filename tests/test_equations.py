@@ -272,3 +272,32 @@ def test_the_default_config_has_the_papers_sizes():
 def test_contradictory_configs_are_refused(settings, message):
     with pytest.raises(Exception, match=message):
         MSGeNConfig(**settings)
+
+
+@pytest.mark.parametrize("checkpointed", [False, True])
+@torch.enable_grad()
+def test_fusing_row_by_row_gives_the_same_loss_and_gradients(monkeypatch, checkpointed):
+    model, processor = make_model()
+    if checkpointed:
+        model.gradient_checkpointing_enable()
+    found = []
+    for length in (10_000, 1):
+        monkeypatch.setattr("modeling_msgen.layers_msgen.MIN_ROW_BY_ROW_LENGTH", length)
+        model.zero_grad()
+        torch.manual_seed(0)
+        (loss := model.train()(**make_batch(processor)).loss).backward()
+        found.append([loss, *(value.grad for value in model.encoder.parameters())])
+    assert model.encoder.layers[0].relative_bias.grad.any()
+    assert_close(*found, atol=1e-4, rtol=1e-3)
+
+
+@torch.enable_grad()
+def test_a_photo_that_is_encoded_once_trains_as_its_copies_do():
+    model, processor = make_model()
+    batch, found = make_batch(processor), []
+    pixels = batch.pop("pixel_values")[[0, 0, 1]]
+    for is_apart in (False, True):  # pixels that want a gradient are never merged
+        model.zero_grad()
+        model(**batch, pixel_values=pixels.clone().requires_grad_(is_apart)).loss.backward()
+        found.append([value.grad for value in model.encoder.vision.parameters()])
+    assert_close(*found, atol=1e-4, rtol=1e-3)

@@ -72,6 +72,7 @@ def test_the_evidence_test_hides_what_it_says(vqa):
 def test_verdicts(hidden, kept, random, blind, verdict):
     assert judge(0.8, blind, hidden=hidden, kept=kept, random=random) == verdict
     assert judge(0.8, blind) == ("guess" if verdict == "guess" else "uncited")
+    assert judge(0.008, blind / 100, hidden=hidden / 100, kept=kept / 100, random=random / 100) == "unlikely"
 
 
 @pytest.mark.parametrize("num_beams", [1, 2])

@@ -57,7 +57,7 @@ def demo():
     model, processor = make_model(vlm=True)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("GRADIO_SERVER_NAME", "127.0.0.2")
-        page = serve(msgen.ExplainedVQAPipeline(model, processor=processor), blocks=False, max_new_tokens=100)
+        page = serve(msgen.ExplainedVQAPipeline(model, processor=processor), blocks=False, max_new_tokens=120)
     yield page
     page.close()
 
@@ -88,14 +88,14 @@ def test_two_visitors_explore_their_own_answers(demo, visit, tmp_path):
     for page in pages:
         expect(page.locator("#panel")).to_contain_text("The answer")
 
-    page, edited = pages[0], f"the [{MARKUP[:12]}](30, 20, 200, 150) is by the [cup](300, 200, 500, 390)"
+    page, edited = pages[0], f"the [{MARKUP}](30, 20, 200, 150) is by the [cup](300, 200, 500, 390)"
     page.get_by_label("Explanation").first.fill("the [cup](9, 9, 1, 1)")
-    press(page, "Ask again with this explanation")
+    press(page, "Ask again")
     expect(page.get_by_role("alert")).to_contain_text("reversed corners")
     page.get_by_label("Explanation").first.fill(f"{edited}.")
-    press(page, "Ask again with this explanation")
+    press(page, "Ask again")
     expect(page.get_by_label("Explanation").first).to_have_value(edited)
-    expect(page.locator("#figure .words")).to_have_text([f"{MARKUP[:12]}1", "cup2"])
+    expect(page.locator("#figure .words")).to_have_text([f"{MARKUP}1", "cup2"])
     assert "cup2" not in pages[1].locator("#figure").inner_text()
 
     photo, box = (page.locator(f"#figure {part}").bounding_box() for part in ("img", ".box.r2"))
@@ -109,7 +109,7 @@ def test_two_visitors_explore_their_own_answers(demo, visit, tmp_path):
     press(page, "Attention map")
     expect(page.locator("#panel .attention img")).to_have_count(2)
     page.get_by_label("Answer").first.fill(MARKUP)
-    press(page, "Make a training record")
+    press(page, "Training record")
     with page.expect_download() as download:
         page.locator("#panel a").click()
     zipfile.ZipFile(download.value.path()).extractall(tmp_path / "record")

@@ -15,11 +15,13 @@ from .questions import Question, Result, require_direct_task, weigh_directly
 
 # Shares of the answer's probability.
 CLEAR_DROP, NO_DROP = 0.25, 0.1
+MIN_PROBABILITY = 0.01
 VERDICTS = {
     "supported": "The answer depends on what the cited boxes show.",
     "guess": "The model gives this answer about as readily without the photo.",
     "unsupported": "The answer depends on the photo, but the test does not tie it to the cited boxes.",
     "uncited": "The answer depends on the photo, but no box is cited to test.",
+    "unlikely": "Asked without explaining, the model hardly ever gives this answer, so there is nothing to test.",
 }
 
 type Cells = tuple[int, int, int, int]  # x1, y1, x2, y2 in pixels of the model's input
@@ -49,6 +51,8 @@ def audit(read: Reader, template: Template, question: Question, result: Result) 
 
 def judge(original: float, blind: float, **others: float) -> str:
     """Random boxes often cover part of a large cited one. Then it counts that the cited ones are enough."""
+    if original < MIN_PROBABILITY:
+        return "unlikely"
     if others and (drop := original - others["hidden"]) > CLEAR_DROP * original:
         are_enough = others["kept"] >= (1 - NO_DROP) * original > blind
         if are_enough or drop > 2 * (original - others["random"]):

@@ -68,8 +68,8 @@ def answer(
         direct = dict(zip(wanted, scores, strict=True))
 
     for row, (question, target, output, result) in enumerate(zip(questions, targets, outputs, results, strict=True)):
-        logits: Any = forced.logits
-        _score(processor, question, target, output, logits[row], direct.get(row), result, calibration, wishes.evidence)
+        logits = forced.logits[row]
+        _score(processor, question, target, output, logits, direct.get(row), result, calibration, wishes.evidence)
         if wishes.trace:
             result["trace"] = trace(template, forced, row, target, output)
         if wishes.audit:

@@ -15,7 +15,7 @@ def confidence_scores(scores: Sequence[float], outcomes: Sequence[float]) -> dic
     is_right, auroc = hits >= 0.5, None
     if 0 < (right := int(is_right.sum())) < len(hits):
         wrong = np.sort(given[~is_right])  # a tie counts half
-        below = sum(wrong.searchsorted(given[is_right], side).sum() for side in ("left", "right")) / 2  # type: ignore[call-overload]
+        below = sum(wrong.searchsorted(given[is_right], side).sum() for side in ("left", "right")) / 2
         auroc = float(below / (right * len(wrong)))
     return {
         "count": len(hits),

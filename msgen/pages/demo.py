@@ -71,7 +71,7 @@ class Demo:
 
     def record(self, turn: Turn, explanation: str, answer: str) -> str:
         """A link to the edited example, with an upright copy of the photo that has no EXIF data."""
-        text = {"answer": check_text(answer, "answer"), "explanation": explanation.strip() or None}
+        text: dict[str, Any] = {"answer": check_text(answer, "answer"), "explanation": explanation.strip() or None}
         self.vqa.processor.encode_text([photo_size(turn.photo)], turn.question, **text)  # as training would read it
         photo = jpeg(load_photo(turn.photo), quality=95)
         name = f"{hashlib.sha256(photo).hexdigest()[:12]}.jpg"
@@ -86,7 +86,7 @@ class Demo:
         """The result so far, and at last the whole."""
         partial: queue.SimpleQueue[Any] = queue.SimpleQueue()
         options = {**self.options, "explanation": explanation, "trace": self.config.use_pointer}
-        if (options.get("num_beams") or self.vqa.model.generation_config.num_beams or 1) == 1:  # type: ignore[union-attr]
+        if (options.get("num_beams") or self.vqa.model.generation_config.num_beams or 1) == 1:
             options["stream"] = lambda _, result: partial.put(result)
         with ThreadPoolExecutor(1) as pool:
             whole = pool.submit(self.vqa, photo, question, **options)
@@ -122,10 +122,8 @@ def build(vqa: ExplainedVQAPipeline, **options: Any) -> gr.Blocks:
                 explanation = gr.Textbox(label="Explanation", info=hint)
                 answer = gr.Textbox(label="Answer", info="For the training record.")
                 with gr.Row():
-                    again = gr.Button("Ask again with this explanation", interactive=can_edit)
-                    audit, attention, record = map(
-                        gr.Button, ("Evidence test", "Attention map", "Make a training record")
-                    )
+                    again = gr.Button("Ask again", interactive=can_edit)
+                    audit, attention, record = map(gr.Button, ("Evidence test", "Attention map", "Training record"))
                 panel = gr.HTML(elem_id="panel")
 
         outputs: Any = [shown, panel, explanation, answer, turn]
@@ -142,6 +140,7 @@ def build(vqa: ExplainedVQAPipeline, **options: Any) -> gr.Blocks:
 def serve(vqa: ExplainedVQAPipeline, port: int | None = None, blocks: bool = True, **options: Any) -> gr.Blocks:
     """Each setting is given here, or Gradio would take it from the environment."""
     page = build(vqa, **options)
+    theme = gr.themes.Default(font=["system-ui", "sans-serif"], font_mono=["monospace"])  # no web fonts
     page.launch(
         server_name="127.0.0.1",
         server_port=port,
@@ -150,7 +149,7 @@ def serve(vqa: ExplainedVQAPipeline, port: int | None = None, blocks: bool = Tru
         mcp_server=False,
         enable_monitoring=False,
         footer_links=[],
-        theme=gr.themes.Default(font=["system-ui", "sans-serif"], font_mono=["monospace"]),  # no web fonts
+        theme=theme.set(block_info_text_color="*body_text_color"),
         css=TEMPLATES.get_template("style.css").render(),
         prevent_thread_lock=not blocks,
     )

@@ -21,7 +21,7 @@ def refit_scores(args: TrainingArguments, validation: Dataset, limit: int) -> No
         return
     records = [record | {"image": photo_source(record["image"])} for record in validation.select(rows)]
     vqa = load(Path(str(args.output_dir)), device=args.device)
-    vqa.device = vqa.model.to(args.device).device  # type: ignore[arg-type]  # among several processes, Pipeline moves nothing
+    vqa.device = vqa.model.to(args.device).device  # among several processes, Pipeline moves nothing
     try:
         report = calibrate(vqa, records, args.per_device_eval_batch_size)
     except TooFewCases as reason:

@@ -10,7 +10,7 @@ from peft.utils.other import AuxiliaryTrainingWrapper
 from torch import nn
 from transformers.models.idefics3.modeling_idefics3 import Idefics3VisionAttention
 from transformers.models.llama.modeling_llama import LlamaAttention, LlamaMLP
-from transformers.models.resnet.modeling_resnet import ResNetConvLayer, ResNetShortCut
+from transformers.models.resnet.modeling_resnet import ResNetBottleNeckLayer, ResNetConvLayer, ResNetShortCut
 
 from modeling_msgen.layers_msgen import MSGeNAttention
 
@@ -53,6 +53,8 @@ def make_twin(model: Any, lossless: bool) -> Any:
     for layer in twin.modules():
         if isinstance(layer, ResNetConvLayer | ResNetShortCut):
             _fold_batch_norm(layer)
+        if isinstance(layer, ResNetConvLayer | ResNetBottleNeckLayer) and isinstance(layer.activation, nn.ReLU):
+            layer.activation.inplace = True
     if lossless or model.dtype != torch.float32:  # a caller who chose a precision keeps it
         return twin
     if model.device.type == "cpu" and has_int8():
