@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 OLDEST := .venv/oldest
 
-.PHONY: install demo shapes ablations bench test test-oldest lint
+.PHONY: install demo shapes ablations bench test test-oldest test-wheel lint
 
 install: $(INSTALLED)
 
@@ -43,6 +43,17 @@ test-oldest: $(INSTALLED)
 	PYTHONPATH=$(CURDIR)/$(OLDEST) PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(BIN)/pytest \
 		tests/test_generation.py tests/test_loading.py tests/test_pipeline.py \
 		tests/test_adapters.py::test_adapters_reload_in_a_new_process_through_every_loader
+
+# The wheel, in a new environment outside the checkout. That borrows the dependencies, which take gigabytes.
+test-wheel: $(INSTALLED)
+	set -e; folder=$$(mktemp -d); trap 'rm -rf "$$folder" "$(CURDIR)/build"' EXIT; rm -rf build; \
+	$(BIN)/pip wheel --quiet --no-deps --wheel-dir $$folder .; \
+	$(PYTHON) -m venv $$folder/env; \
+	$$folder/env/bin/pip install --quiet --no-deps $$folder/*.whl; \
+	echo $(CURDIR)/.venv/lib/python*/site-packages > "$$(echo $$folder/env/lib/python*/site-packages)/borrowed.pth"; \
+	cd $$folder; \
+	env/bin/python -c 'import sys, msgen.pages.demo as demo; assert demo.SAMPLE.relative_to(sys.prefix) and demo.SAMPLE.exists()'; \
+	env/bin/msgen ask $(CURDIR)/examples/photos/coffee.jpg "Is there a spoon?" --min_score 0.5 | grep "Answer: yes"
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
