@@ -25,17 +25,19 @@ class Calibration:
     Attributes:
         fits: For `explained` and `direct` answers and for a `box`: a `bias`, and a weight for each piece of evidence.
         sample: Values of the weights that it was fitted to. It is not applied to any others.
+        sampling: The settings of the sampling that it was fitted to, or `None` for a search.
     """
 
     fits: dict[str, dict[str, float]] = dataclasses.field(default_factory=dict)
     sample: list[float] = dataclasses.field(default_factory=list)
+    sampling: dict[str, Any] | None = None
 
     @classmethod
     def read(cls, path: str | os.PathLike[str]) -> Self:
         with reading(f"{path} is not a file of fitted scores"):
             content = json.loads(Path(path).read_bytes())
             fits = {kind: {name: float(value) for name, value in fit.items()} for kind, fit in content["fits"].items()}
-            return cls(fits, list(map(float, content["sample"])))
+            return cls(fits, list(map(float, content["sample"])), content.get("sampling"))
 
     @classmethod
     def of_checkpoint(cls, name: str, revision: str | None = None) -> Self:

@@ -46,7 +46,8 @@ def calibrate(
             cases += _cases(vqa, [records[index] for index in batch], options)
             progress.update(len(batch))
     fits, report = fit_cases(cases)
-    vqa.calibration = Calibration(fits, [float(f"{value:.4g}") for value in weight_sample(vqa.model)])
+    sample = [float(f"{value:.4g}") for value in weight_sample(vqa.model)]
+    vqa.calibration = Calibration(fits, sample, vqa.sampling(options))
     return report
 
 
@@ -84,7 +85,7 @@ def _cases(vqa: ExplainedVQAPipeline, records: list[Record], options: dict[str, 
         results = vqa(records, batch_size=len(records), direct=direct, evidence=True, **options)
         for record, result in zip(records, results, strict=True):
             answers, photo = references(record, "answer"), photo_key(record["image"])
-            if answers and task_of(record["question"], answers) == "answer":
+            if answers and task_of(record["question"]) == "answer":
                 outcome = answer_score(result["answer"], answers)
                 yield Case("direct" if direct else "explained", result["evidence"], outcome, photo)
             for region in result["regions"]:

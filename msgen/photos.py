@@ -1,11 +1,11 @@
 """Photos made ready for the model, and a bounded store of what its vision module saw in them."""
 
 import hashlib
+import io
 import itertools
 import os
 from collections import OrderedDict
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -41,11 +41,11 @@ class PhotoReader:
         if not is_file and not isinstance(source, bytes):
             photo = load_photo(source)
             return self._prepared(photo, (photo.height, photo.width))
-        size = photo_size(source)  # refuses what is no photo before it is read whole
-        digest = hashlib.sha256(source if isinstance(source, bytes) else Path(str(source)).read_bytes()).digest()
+        with io.BytesIO(source) if isinstance(source, bytes) else open(str(source), "rb") as file:
+            digest = hashlib.file_digest(file, "sha256").digest()
         if (last := self._last) is None or last[0] != digest:
             side = DRAFT_MARGIN * self.image_processor.size["height"] if self.may_draft else None
-            last = self._last = digest, self._prepared(load_photo(source, min_side=side), size)
+            last = self._last = digest, self._prepared(load_photo(source, min_side=side), photo_size(source))
         return last[1]
 
     def _prepared(self, photo: Any, size: Size) -> Photo:

@@ -12,8 +12,9 @@ import torch
 from transformers import AutoModel, GenerationConfig, Pipeline
 from transformers.pipelines import PIPELINE_REGISTRY
 
+from modeling_msgen.generation_msgen import generation_setting
 from modeling_msgen.hub_msgen import publish
-from processing_msgen import MSGeNProcessor, PhotoInput
+from processing_msgen import MSGeNProcessor, PhotoInput, check_text
 
 from .answering import Question, Wishes, answer
 from .answering.audit import audit
@@ -25,7 +26,7 @@ from .checkpoints import DEFAULT, load_checkpoint, locate
 from .data.records import first_reference
 from .photos import PhotoReader
 from .running import Optimize, Runner
-from .tasks import CAPTION, task_question
+from .tasks import CAPTION, task_of, task_question
 
 TASK = "explained-vqa"
 QUESTION_OPTIONS = ("direct", "task", "explanation", "candidates")
@@ -140,15 +141,24 @@ class ExplainedVQAPipeline(Pipeline):
             raise ValueError("a direct answer has no explanation to continue")
         if candidates is not None:
             candidates = checked_candidates(example.get("candidates") if candidates is True else candidates)
-        photo, task = self._read_photo(example["image"]), "caption" if text == CAPTION else task
-        return {"question": Question(photo, text, is_direct, task, explanation, candidates)}
+        check_text(text, "question")
+        photo = self._read_photo(example["image"])
+        return {"question": Question(photo, text, is_direct, task_of(text), explanation, candidates)}
+
+    def sampling(self, options: dict[str, Any]) -> dict[str, Any] | None:
+        """How a call with these options samples, if it does."""
+        given = {**self._forward_params, **options}
+        configs = (given.get("generation_config"), self.model.generation_config)
+        found = {name: generation_setting(name, given, *configs) for name in ("do_sample", "temperature", "top_p")}
+        return found if found["do_sample"] else None
 
     def _forward(self, inputs: dict[str, Any], **options: Any) -> dict[str, Any]:  # type: ignore[override]
         questions = inputs["question"] if isinstance(inputs["question"], list) else [inputs["question"]]
         wishes = Wishes(**{name: options.pop(name) for name in WISHES if name in options})
         has_tree = self.runner.optimize and self.model.config.vlm_config is not None
         size = TREE_SIZE[self.device.type == "cpu"] if has_tree else len(questions)
-        calibration, results = self.calibration.for_model(self.model), []
+        is_alike = self.calibration.sampling == self.sampling(options)
+        calibration, results = self.calibration.for_model(self.model) if is_alike else Calibration(), []
         for part in itertools.batched(questions, size, strict=False):
             with self.runner.reading(self.model) as read:
                 results += answer(read, self.processor, part, calibration, wishes, options)

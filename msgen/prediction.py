@@ -1,8 +1,11 @@
 """Answering many records, into a file that a stopped run goes on with."""
 
+import functools
 import hashlib
 import itertools
 import json
+import os
+import sys
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from importlib import metadata
@@ -38,7 +41,7 @@ def predict_all(
     """The predictions in the records' order, though they are made a photo at a time.
 
     Each is added to `output` as it comes, and the file is put in order at the end. If it is there already, from the
-    same records and `settings`, only its missing and failed rows are answered.
+    same records and `settings`, only rows that are missing, failed or older than their photo are answered.
     """
     done: dict[int, Record] = {}
 
@@ -60,6 +63,9 @@ def predict_all(
             _claim(output, {**settings, "records": _digest(map(encode, records))})
             done |= _finished_rows(output, records)
             _replace(output, map(encode, done.values()))
+            settings_file(output).touch()  # no row is now older than its photo
+            if done:
+                print(f"{len(done)} of {len(records)} rows are kept from an earlier run", file=sys.stderr)
             with output.open("ab", buffering=0) as file:
                 file.writelines(map(encode, answer_the_rest()))
             _replace(output, (encode(done[index]) for index in range(len(records))))
@@ -127,8 +133,14 @@ def _claim(output: Path, settings: dict[str, Any]) -> None:
 
 
 def _finished_rows(output: Path, records: Sequence[Record]) -> dict[int, Record]:
+    folder, begun = output.parent.resolve(), settings_file(output).stat().st_mtime_ns
+
     def key(row: Record) -> str:
-        return json.dumps([row["id"], row["question"], Path(row["image"]).name], default=str)
+        return json.dumps([row["id"], row["question"], os.path.normpath(folder / row["image"])], default=str)
+
+    @functools.cache
+    def is_newer(photo: str) -> bool:
+        return os.path.exists(photo) and os.stat(photo).st_ctime_ns > begun
 
     waiting, found = defaultdict(list), {}
     for index, record in reversed(list(enumerate(records))):
@@ -139,7 +151,7 @@ def _finished_rows(output: Path, records: Sequence[Record]) -> dict[int, Record]
             index = waiting[key(row := json.loads(line))].pop()
         except (ValueError, LookupError, TypeError) as error:
             raise FileExistsError(f"{output}, line {number}, is not from this run; choose another --output") from error
-        if not row.get("error"):
+        if not row.get("error") and not is_newer(records[index]["image"]):
             found[index] = row | {"image": records[index]["image"]}
     return found
 

@@ -28,7 +28,10 @@ def locating(phrase: str, box: Box) -> dict[str, str | None]:
     return {"question": task_question("locate", phrase), "answer": LOCATED, "explanation": explanation}
 
 
-def task_of(question: str, answers: list[str]) -> str:
+def task_of(question: str, answers: list[str] | None = None) -> str:
+    """A record's answers tell a phrase from a question that happens to be worded alike."""
     if question == CAPTION:
         return "caption"
-    return "locate" if answers == [LOCATED] and re.fullmatch(r'Where is ".+"\?', question, re.DOTALL) else "answer"
+    return (
+        "locate" if answers in (None, [LOCATED]) and re.fullmatch(r'Where is ".+"\?', question, re.DOTALL) else "answer"
+    )

@@ -3,6 +3,7 @@
 import importlib
 import io
 import os
+import struct
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -46,6 +47,15 @@ def is_sideways(photo: Image.Image) -> bool:
     return photo.format != "TIFF" and photo.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
 
 
+def turn_upright(photo: Image.Image) -> None:
+    """In place."""
+    try:
+        ImageOps.exif_transpose(photo, in_place=True)
+    except (TypeError, struct.error):  # it is turned, but Pillow cannot write a malformed tag back  # fmt: skip
+        for name in ("exif", "xmp", "XML:com.adobe.xmp", "Raw profile type exif"):
+            photo.info.pop(name, None)
+
+
 @contextmanager
 def _opened(source: PhotoInput) -> Iterator[Image.Image]:
     if not isinstance(source, str | os.PathLike | bytes):
@@ -69,7 +79,10 @@ def _opened(source: PhotoInput) -> Iterator[Image.Image]:
 
 def _from_array(values: np.ndarray) -> Image.Image:
     """Channels last if they can be, or a photo three pixels high would be taken for its channels."""
-    layout = "channels_last" if values.shape[-1] in (1, 3, 4) else "channels_first"
+    is_last = values.shape[-1] in (1, 3, 4) or values.shape[0] > 4
+    if values.ndim > 3 or not values.size or values.shape[-1 if is_last else 0] > 4:
+        raise ValueError(f"an array of shape {values.shape} is not one photo with up to four channels")
+    layout = "channels_last" if is_last else "channels_first"
     return to_pil_image(_eight_bits(values), input_data_format=layout)
 
 
@@ -78,7 +91,7 @@ def _eight_bits(values: np.ndarray) -> np.ndarray:
 
 
 def _as_seen(photo: Image.Image) -> Image.Image:
-    photo = ImageOps.exif_transpose(photo)
+    turn_upright(photo := photo.copy())
     if photo.mode.startswith("I;16"):  # convert() would clip at 255 instead of scaling
         photo = Image.fromarray(_eight_bits(np.asarray(photo)))
     elif photo.mode in ("I", "F") and not 1 < np.asarray(photo).max() <= 255:

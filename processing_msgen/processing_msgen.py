@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from PIL import Image, ImageOps
+from PIL import Image
 from transformers import BatchFeature, PreTrainedTokenizerBase, ProcessorMixin
 
 from .boxes_msgen import Size
-from .image_processing_msgen import MSGeNImageProcessor, PhotoInput, is_sideways, load_photo
+from .image_processing_msgen import MSGeNImageProcessor, PhotoInput, is_sideways, load_photo, turn_upright
 from .prompts_msgen import chat_frame, plain_frame
 from .template_msgen import MARKER_TOKEN, Output, Template
 
@@ -99,7 +99,7 @@ class MSGeNProcessor(ProcessorMixin):
         """
         for image in _as_list(images):
             if isinstance(image, Image.Image) and is_sideways(image):
-                ImageOps.exif_transpose(image, in_place=True)
+                turn_upright(image)
         photos = [load_photo(image) for image in _as_list(images)]
         pixel_values = self.image_processor(photos)["pixel_values"]
         sizes = [(photo.height, photo.width) for photo in photos]

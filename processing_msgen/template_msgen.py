@@ -21,6 +21,11 @@ PHRASES = {
 }
 
 
+def bare_explanation(text: str) -> str:
+    """Without what the template puts around it, which people type too."""
+    return text.strip().removeprefix("Because ").removesuffix(".")
+
+
 @dataclass
 class Output:
     """A parsed sequence. Positions index its ids."""
@@ -87,11 +92,11 @@ class Template:
             raise ValueError(
                 "a model of order alpha answers before it explains, so no explanation can change its answer"
             )
-        text = check_text(explanation, "explanation").removeprefix("Because ")
-        ids = self._encode_grounded(check_text(text.removesuffix("."), "explanation"), size)
+        is_closed = check_text(explanation, "explanation").endswith(".")
+        ids = self._encode_grounded(check_text(bare_explanation(explanation), "explanation"), size)
         self._refuse_separator(ids)
         opening, separator = self._joints()
-        return [*opening, *ids, *(separator if text.endswith(".") else ())]
+        return [*opening, *ids, *(separator if is_closed else ())]
 
     def encode_target(self, answer: str, explanation: str | None, size: Size) -> list[int]:
         answer_ids = self.encode_answer(answer)

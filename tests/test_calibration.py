@@ -8,7 +8,7 @@ import transformers
 from helpers import QUESTIONS, make_model, make_photos, read_lines
 
 import msgen
-from msgen.calibration import CALIBRATION_FILE, apply_fit, fit_logistic
+from msgen.calibration import CALIBRATION_FILE, Calibration, apply_fit, fit_logistic, weight_sample
 from msgen.data.records import write_records
 from msgen.fitting import Case, box_outcome, fit_cases
 from msgen.metrics.confidence import confidence_scores, risk_coverage
@@ -16,6 +16,14 @@ from msgen_cli import main
 
 pytestmark = pytest.mark.filterwarnings("ignore:the length limit ended")
 SHORT = ["--max_new_tokens", "16"]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def fine_evidence():
+    """All that random weights give lies beyond the usual clamp."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("msgen.answering.evidence.TINY", 1e-200)
+        yield
 
 
 @pytest.fixture(scope="module")
@@ -75,14 +83,36 @@ def test_fitted_scores_travel_with_the_checkpoint_and_can_abstain(fitted, tmp_pa
     assert np.mean([result["score"] for result in results]) == pytest.approx(np.mean(right), abs=0.03)
 
     level = float(np.median([result["score"] for result in results]))
+    assert 10 <= sum(result["score"] < level for result in results) <= 30
     for result, careful in zip(results, vqa(records, min_score=level), strict=True):
         expected = (result["answer"], None) if result["score"] >= level else (None, result["answer"])
         assert (careful["answer"], careful.get("withheld")) == expected
-    assert not vqa(records[0], explanation="it is")["calibrated"]
+    for options in ({"explanation": "it is"}, {"candidates": ["yes"]}, {"do_sample": True}):
+        assert not vqa(records[0], **options)["calibrated"]
+    assert not vqa(records[0]["image"], 'Where is "cup"?')["calibrated"]
 
     vqa.save_pretrained(tmp_path)
     for other in (transformers.pipeline("explained-vqa", model=str(tmp_path)), msgen.load(tmp_path, dtype="bfloat16")):
         assert other(records[0], max_new_tokens=16)["calibrated"]
+
+
+def test_a_fit_is_applied_to_the_right_evidence():
+    model, processor = make_model()
+    fits = {
+        "box": {"first_edge": 0, "other_edges": 0, "area": 1, "bias": 0},
+        "explained": {"written": 0, "words": 0, "direct": 1, "bias": 0},
+    }
+    vqa = msgen.ExplainedVQAPipeline(model, True, Calibration(fits, weight_sample(model)), processor=processor)
+    photo, marker = make_photos()[0].resize((1000, 1000)), model.config.marker_token_id
+    result = vqa(photo, QUESTIONS[0], max_new_tokens=30, sequence_bias=[[[marker], 50.0]])
+    assert result["regions"]
+    for region in result["regions"]:
+        area = np.prod(np.subtract(region["box"][2:], region["box"][:2]) + 1) / 1e6
+        assert (region["calibrated"], region["score"]) == (True, pytest.approx(area / (1 + area), abs=3e-3))
+    batch = processor(photo, QUESTIONS[0], result["answer"], return_tensors="pt")
+    scores = model(**batch).logits[0].log_softmax(-1).gather(1, batch.labels.T)
+    opening = len(processor.template.phrases["answer_opening"])
+    assert np.log(result["score"]) == pytest.approx(scores[opening:].sum().item(), abs=0.01)
 
 
 def test_other_weights_have_no_fit(fitted, tmp_path):
@@ -91,7 +121,7 @@ def test_other_weights_have_no_fit(fitted, tmp_path):
     with torch.no_grad():
         vqa.model.speaker.fc1.weight += 0.01
     assert not vqa(records[0])["calibrated"]
-    with pytest.raises(ValueError, match="fitted to these weights"):
+    with pytest.raises(ValueError, match="fitted to these weights and"):
         vqa(records[0], min_score=0.1)
     vqa.save_pretrained(tmp_path)
     assert not (tmp_path / CALIBRATION_FILE).exists()
@@ -114,7 +144,10 @@ def test_training_discards_the_fit_and_refits_on_validation_data(fitted, tmp_pat
         "--generation_max_length",
         "16",
     ]
+    (tmp_path / "plain").mkdir()
+    shutil.copy(folder / "model" / CALIBRATION_FILE, tmp_path / "plain")
     assert main([*command, "--output_dir", str(tmp_path / "plain")]) == 0
+    assert not (tmp_path / "plain" / CALIBRATION_FILE).exists()
     assert (
         main(
             [

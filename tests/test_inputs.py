@@ -3,6 +3,8 @@
 import csv
 import io
 import json
+import os
+import struct
 import subprocess
 import sys
 
@@ -55,6 +57,18 @@ def test_every_orientation_comes_out_upright(tmp_path, suffix, orientation):
         assert_looks_like(source, UPRIGHT)
 
 
+def test_a_malformed_tag_beside_the_orientation_does_no_harm():
+    entries = struct.pack(">HHIHH", 0x0112, 3, 1, 6, 0) + struct.pack(
+        ">HHI4s", 0x011A, 2, 3, b"72"
+    )  # a resolution as text
+    exif = b"Exif\0\0MM\0*\0\0\0\x08\0\x02" + entries + bytes(4)
+    Image.fromarray(STORED[6].copy()).save(file := io.BytesIO(), "JPEG", exif=exif)
+    assert_looks_like(file.getvalue(), UPRIGHT)
+    assert_looks_like(load_photo(file.getvalue()), UPRIGHT)
+    make_model()[1](photo := Image.open(file), "Why?")
+    assert_looks_like(photo, UPRIGHT)
+
+
 def test_every_kind_of_pixel(tmp_path):
     grey = UPRIGHT[..., :1].repeat(3, -1)
     clear = np.dstack([UPRIGHT, 255 * (UPRIGHT[..., 0] > 0).astype(np.uint8)])
@@ -73,6 +87,10 @@ def test_every_kind_of_pixel(tmp_path):
         assert_looks_like(tmp_path / name, expected)
     for array, expected in [(UPRIGHT, UPRIGHT), (UPRIGHT / 255, UPRIGHT), (deep, grey), (clear, on_white)]:
         assert_looks_like(array, expected)
+    assert_looks_like(UPRIGHT.transpose(2, 0, 1), UPRIGHT)
+    assert_looks_like(clear[..., [0, 3]], np.where(clear[..., 3:], grey, 255))
+    with pytest.raises(ValueError, match="not one photo"):
+        load_photo(UPRIGHT[None])
 
 
 @pytest.mark.parametrize("shape", [(1, 1), (3, 3), (1, 5000), (5000, 2)])
@@ -129,6 +147,23 @@ def test_every_format_gives_the_same_records(tmp_path, name):
     assert list(read_records(tmp_path / name)) == [row | {"image": str(tmp_path / row["image"])} for row in ROWS]
 
 
+def test_records_come_whole_through_a_pipe():
+    source, sink = os.pipe()
+    os.write(sink, b'{"id": 1.10, "image": "a.jpg", "question": "Why?"}\n' * 300)
+    os.close(sink)
+    assert [record["id"] for record in read_records(f"/dev/fd/{source}")] == ["1.10"] * 300
+    os.close(source)
+
+
+@pytest.mark.parametrize("delimiter", ";\t")
+def test_commas_in_other_columns_do_not_matter(tmp_path, delimiter):
+    (path := tmp_path / "a.csv").write_text(
+        'image;question;x,y,z,w;candidates\na;b;1,2,3,4;["c", "d"]'.replace(";", delimiter)
+    )
+    (record,) = read_records(path)
+    assert (record["x,y,z,w"], record["candidates"]) == ("1,2,3,4", ["c", "d"])
+
+
 def test_json_numbers_stay_as_typed(tmp_path):
     lines = (f'{{"image": "a", "question": "b", "answer": {text}, "explanation": NaN}}\n' for text in ("2", "2.50"))
     (path := tmp_path / "records.jsonl").write_text("".join(lines))
@@ -160,6 +195,7 @@ def test_an_address_is_a_path_like_any_other(tmp_path):
         ("a.json", '[{"image": "a", "question": "b"}, 3]', "row 2: expected a JSON object"),
         ("a.json", "[" * 100_000, "nested too deeply|not a valid JSON list"),
         ("a.jsonl", r'{"image": "a", "question": "\ud83d"}', "line 1: .*not valid Unicode"),
+        ("a.jsonl", '{"image": "", "question": "a"}', "line 1: 'image' must be a path"),
         ("a.parquet", "text", r"a\.parquet is not a readable Parquet file"),
     ],
     ids=lambda value: ascii(value[:30]),

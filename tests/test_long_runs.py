@@ -76,6 +76,15 @@ def test_only_failed_rows_are_asked_again(command, asked, tmp_path):
     assert len(texts(tmp_path / "out.jsonl")) == 10
 
 
+def test_rows_on_a_changed_photo_are_asked_again(command, asked, tmp_path, capsys):
+    assert main(command) == 0
+    make_photos(1)[0].save(tmp_path / "0.png")
+    asked.clear()
+    assert main(command) == 0
+    assert asked == ["00", "03", "06"]
+    assert "7 of 10 rows are kept" in capsys.readouterr().err
+
+
 def test_another_run_cannot_go_on_with_the_file(command, tmp_path, capsys):
     assert main(command) == 0
     before = (tmp_path / "out.jsonl").read_bytes()

@@ -109,6 +109,7 @@ def test_two_visitors_explore_their_own_answers(demo, visit, tmp_path):
     press(page, "Attention map")
     expect(page.locator("#panel .attention img")).to_have_count(2)
     page.get_by_label("Answer").first.fill(MARKUP)
+    page.get_by_label("Explanation").first.fill(f"Because {edited}.")
     press(page, "Training record")
     with page.expect_download() as download:
         page.locator("#panel a").click()

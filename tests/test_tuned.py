@@ -36,11 +36,11 @@ def pipeline(model, processor, optimize):
     return msgen.ExplainedVQAPipeline(model, optimize, processor=processor, device="cpu", max_new_tokens=24)
 
 
-def assert_same(actual, expected):
+def assert_same(actual, expected, tolerance=1e-2):
     for ours, theirs in zip(actual, expected, strict=True):
         assert (ours["answer"], ours["explanation"]) == (theirs["answer"], theirs["explanation"])
         scores = [[part["score"] for part in (result, *result["regions"])] for result in (ours, theirs)]
-        assert scores[0] == pytest.approx(scores[1], rel=1e-2, abs=1e-9)
+        assert scores[0] == pytest.approx(scores[1], rel=tolerance, abs=0)
 
 
 @pytest.mark.parametrize("variant", ["default", "two_stages", *(name for name in VARIANTS if "vlm" in name)])
@@ -125,6 +125,32 @@ def test_int8_leaves_the_model_as_it_was(monkeypatch, tmp_path):
     assert_close(msgen.load_checkpoint(tmp_path)[0].state_dict(), before.state_dict(), rtol=0, atol=0)
     model(**batch).loss.backward()
     assert model.decoder.layers[0].fc1.weight.grad.any()
+
+
+@needs_int8
+def test_int8_on_the_vision_language_trunk(monkeypatch):
+    monkeypatch.setattr(int8, "MIN_WEIGHTS", 0)
+    monkeypatch.setattr(int8, "BLOCK", 8)
+    monkeypatch.setattr(int8, "_hadamard", int8._hadamard.__wrapped__)
+    model, processor = make_model(vlm=True)
+    twin, batch = make_twin(model, lossless=False), make_batch(processor)
+    assert isinstance(twin.decoder.model.layers[0].mlp.up_proj, int8.Int8Share)
+    assert isinstance(twin.encoder.vision.backbone.encoder.layers[0].self_attn.q_proj, int8.Int8Share)
+    with torch.no_grad():
+        assert twin(**batch).loss.item() == pytest.approx(model(**batch).loss.item(), rel=0.03)
+    assert_same(pipeline(model, processor, True)(EXAMPLES[:3]), pipeline(twin, processor, False)(EXAMPLES[:3]), 0.5)
+
+
+@needs_int8
+@pytest.mark.parametrize("options", [{"r": 64}, {"use_dora": True}], ids=str)
+def test_int8_leaves_an_adapters_layers_to_it(monkeypatch, options):
+    monkeypatch.setattr(int8, "MIN_WEIGHTS", 0)
+    model, processor = make_model(d_model=64)
+    vqa = pipeline(adapted := msgen.add_adapter(model, **options).eval(), processor, True)
+    before = vqa(EXAMPLES[0])["answer"]
+    adapted.merge_adapter()
+    with adapted.disable_adapter():
+        assert vqa(EXAMPLES[0])["answer"] == before
 
 
 @pytest.mark.parametrize("vlm", [False, True])

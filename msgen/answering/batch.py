@@ -75,7 +75,8 @@ def answer(
         if wishes.audit:
             result["audit"] = audit(read, template, question, result)
         if is_closed:
-            result["answer"], result["candidates"] = next(iter(choices[row].probabilities)), choices[row].probabilities
+            result["candidates"] = choices[row].probabilities
+            result["answer"], result["score"] = next(iter(result["candidates"].items()))
         if wishes.min_score is not None and result["score"] < wishes.min_score:
             result["answer"], result["withheld"] = None, result["answer"]
     return [results[start : start + each] for start in range(0, len(results), each)]
@@ -84,7 +85,7 @@ def answer(
 def _check(
     read: Reader, questions: Sequence[Question], calibration: Calibration, wishes: Wishes, options: dict[str, Any]
 ) -> None:
-    if is_closed := questions[0].candidates is not None:
+    if questions[0].candidates is not None:
         several = options.get("num_return_sequences") or read.model.generation_config.num_return_sequences or 1
         if several > 1 or wishes.stream is not None:
             raise ValueError(
@@ -94,18 +95,16 @@ def _check(
         return
     if not 0 <= wishes.min_score <= 1:
         raise ValueError(f"min_score must be between 0 and 1, not {wishes.min_score}")
-    kinds = {_kind(question) for question in questions} | ({"direct"} if is_closed else set())
+    kinds = {_kind(question) for question in questions}
     if None in kinds:
-        raise ValueError(
-            "min_score needs fitted scores, and none is fitted for captions, phrases or given explanations"
-        )
+        raise ValueError("min_score needs fitted scores, and none is fitted for captions, phrases, candidates or edits")
     if not all(map(calibration.has, kinds)):
-        raise ValueError("min_score needs scores that are fitted to these weights; fit them with `msgen calibrate`")
+        raise ValueError("min_score needs scores fitted to these weights and this sampling; see `msgen calibrate`")
 
 
 def _kind(question: Question) -> str | None:
     """Which fit knows such answers."""
-    if question.task != "answer" or question.explanation is not None:
+    if question.task != "answer" or question.explanation is not None or question.candidates is not None:
         return None
     return "direct" if question.is_direct else "explained"
 

@@ -59,6 +59,6 @@ def trace(template: Template, forced: MSGeNOutput, row: int, target: list[int], 
     return {
         "steps": [{"token": token, "speaker": share} for token, share in zip(tokens, speaker, strict=True)],
         "attention": [
-            weights.double().round(decimals=6).view(math.isqrt(len(weights)), -1).tolist() for weights in maps
+            weights.cpu().double().round(decimals=6).view(math.isqrt(len(weights)), -1).tolist() for weights in maps
         ],
     }

@@ -12,12 +12,14 @@ import torch
 import transformers
 from PIL import Image
 
-from processing_msgen import load_photo, photo_size
+from processing_msgen import photo_size
 
 from .. import fitting
+from ..answering.closed import checked_candidates
 from ..calibration import CALIBRATION_FILE, Calibration
 from ..checkpoints import DEFAULT
 from ..data.records import Record, read_records
+from ..data.streaming import reading
 from ..drawing import draw
 from ..pipeline import ExplainedVQAPipeline, load
 from ..prediction import describe_run, predict_all
@@ -38,13 +40,14 @@ OPTIMIZE: dict[str, Any] = {"all": True, "lossless": "lossless", "none": False}
 
 
 def ask(args: argparse.Namespace) -> None:
-    photo_size(args.photo)  # before the wait for the model
+    photo = args.photo.read_bytes() if args.photo.is_fifo() else args.photo
+    photo_size(photo)  # before the wait for the model
     if args.draw is not None and args.draw.exists() and args.draw.samefile(args.photo):
         raise ValueError(f"--draw would overwrite the photo {args.photo}")
     vqa, options = _load(args)
     if args.stream:
         options["stream"] = shown = _JsonLines() if args.json else _Typist()
-    result = vqa(image=args.photo, question=args.question, task=args.task, **options)
+    result = vqa(image=photo, question=args.question, task=args.task, **options)
     if args.json:
         print(json.dumps(result))
     else:
@@ -54,7 +57,7 @@ def ask(args: argparse.Namespace) -> None:
             print(printable(line))
     if args.draw is not None:
         args.draw.parent.mkdir(parents=True, exist_ok=True)
-        draw(load_photo(args.photo), result, args.question or "").save(args.draw)
+        draw(photo, result, args.question or "").save(args.draw)
 
 
 def predict(args: argparse.Namespace) -> int:
@@ -66,6 +69,9 @@ def predict(args: argparse.Namespace) -> int:
 
 def run_predictions(args: argparse.Namespace, records: list[Record]) -> tuple[list[Record], dict[str, Any]]:
     """The model's predictions and its settings. Both are also written if there is an `--output`."""
+    for record in records if args.candidates == [] else ():
+        with reading(f"record {record['id']}"):
+            checked_candidates(record.get("candidates"))
     vqa, options = _load(args)
     # Options that no row can meet fail here, not once in each row.
     trial = {"image": Image.new("RGB", (1, 1)), "question": "?", "explanation": "it.", "candidates": ["it"]}

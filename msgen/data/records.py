@@ -23,7 +23,7 @@ def read_records(path: str | os.PathLike[str], require_answer: bool = False) -> 
     for unit, number, record in read_rows(path):
         with reading(f"{path}, {unit} {number}"):
             check_record(record, require_answer)
-            if not isinstance(record["image"], str):
+            if not isinstance(record["image"], str) or not record["image"].strip():
                 raise ValueError(f"'image' must be a path, not {reprlib.repr(record['image'])}")
         record["image"] = os.path.normpath(os.path.join(folder, record["image"]))
         if record.get("id") is None:

@@ -39,7 +39,7 @@ _DECODER = json.JSONDecoder(parse_float=_Number.parse, parse_constant=lambda _: 
 
 def read_rows(path: str | os.PathLike[str]) -> Iterator[Row]:
     """The name's ending gives the format. Any other than .csv, .tsv and .parquet is JSON."""
-    readers = {".csv": _delimited, ".tsv": _delimited, ".parquet": _parquet}
+    readers: dict[str, Any] = {".csv": _delimited, ".tsv": _delimited, ".parquet": _parquet, ".jsonl": read_json_lines}
     for row in readers.get(Path(path).suffix.lower(), _json)(path):
         if any(name not in FIELDS and name.strip().lower() in FIELDS for name in row.values):
             names = _field_names(list(row.values), f"{path}, {row.unit} {row.number}")
@@ -48,13 +48,7 @@ def read_rows(path: str | os.PathLike[str]) -> Iterator[Row]:
 
 
 def read_json_lines(path: str | os.PathLike[str]) -> Iterator[Row]:
-    with _text(path) as lines:
-        for number, line in enumerate(lines, 1):
-            if line.strip():
-                message = f"{path}, line {number}: expected one JSON object on each line"
-                if not isinstance(values := _decode(line, message), dict):
-                    raise ValueError(message)
-                yield Row("line", number, values)
+    return _json(path, may_be_list=False)
 
 
 @contextmanager
@@ -75,48 +69,64 @@ def _decode(text: str, message: str) -> Any:
         raise ValueError(f"{message} (it is nested too deeply)") from error
 
 
-def _json(path: str | os.PathLike[str]) -> Iterator[Row]:
+def _json(path: str | os.PathLike[str], may_be_list: bool = True) -> Iterator[Row]:
+    """In one pass, since the file may be a pipe."""
     with _text(path) as file:
-        start = file.read(4096)
-        is_list = start.lstrip().startswith("[") and Path(path).suffix.lower() != ".jsonl"
-        items = _decode(start + file.read(), f"{path} is not a valid JSON list") if is_list else None
-    if items is None:
-        yield from read_json_lines(path)
-    for number, values in enumerate(items or (), 1):
-        if not isinstance(values, dict):
-            raise ValueError(f"{path}, row {number}: expected a JSON object")
-        yield Row("row", number, values)
+        for number, line in enumerate(file, 1):
+            if not line.strip():
+                continue
+            if may_be_list and line.lstrip().startswith("["):
+                items = _decode("\n" * (number - 1) + line + file.read(), f"{path} is not a valid JSON list")
+                for index, item in enumerate(items, 1):
+                    yield Row("row", index, _object(item, f"{path}, row {index}: expected a JSON object"))
+                return
+            may_be_list, message = False, f"{path}, line {number}: expected one JSON object on each line"
+            yield Row("line", number, _object(_decode(line, message), message))
+
+
+def _object(value: Any, message: str) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise ValueError(message)
+    if isinstance(value.get("id"), _Number):  # it would be written back as another
+        value["id"] = str(value["id"])
+    return value
 
 
 def _delimited(path: str | os.PathLike[str]) -> Iterator[Row]:
     """Rows are numbered as in a spreadsheet, where the header is one of them."""
+    names, number = None, 0
     with _text(path) as file:
-        header = next((line for line in file if line.strip(" ,;\t\r\n")), "")
-        file.seek(0)
-        names, number = None, 0
         try:
-            delimiter = csv.Sniffer().sniff(header, ",;\t").delimiter
-        except csv.Error as error:
-            message = "its first line must name the columns, with commas, semicolons or tabs between them"
-            raise ValueError(f"{path}: {message}") from error
-        try:
-            for number, cells in enumerate(
-                csv.reader(file, delimiter=delimiter, skipinitialspace=True, strict=True), 1
-            ):
+            delimiter = _delimiter(next((line for line in file if line.strip(" ,;\t\r\n")), ""), path)
+            file.seek(0)
+            rows = csv.reader(file, delimiter=delimiter, skipinitialspace=True, strict=True)
+            for number, cells in enumerate(rows, 1):
+                place = f"{path}, row {number}"
                 if not any(cell.strip() for cell in cells):
                     continue
                 if names is None:
-                    names = _field_names(cells, f"{path}, row {number}")
+                    names = _field_names(cells, place)
                     width = max(index for index, name in enumerate(names, 1) if name)
-                elif len(cells) < width or any(cells[width:]):
-                    message = f"it has {len(cells)} cells, but the header has {width}"
-                    raise ValueError(f"{path}, row {number}: {message}; text with {delimiter!r} in it needs quotes")
-                else:
-                    yield Row(
-                        "row", number, {name: cell or None for name, cell in zip(names, cells, strict=False) if name}
-                    )
+                    continue
+                if len(cells) < width or any(cells[width:]):
+                    advice = f"text with {delimiter!r} in it needs quotes"
+                    raise ValueError(f"{place}: it has {len(cells)} cells, but the header has {width}; {advice}")
+                values: dict[str, Any] = {name: cell or None for name, cell in zip(names, cells, strict=False) if name}
+                if (values.get("candidates") or "").startswith('["'):
+                    values["candidates"] = _decode(values["candidates"], f"{place}: 'candidates' is no JSON list")
+                yield Row("row", number, values)
         except csv.Error as error:
-            raise ValueError(f"{path}, row {number + 1}: its quotes or its length cannot be read ({error})") from error
+            advice = """a cell that begins with " must end with one, and double any inside"""
+            raise ValueError(f"{path}, row {number + 1}: its quotes cannot be read ({error}); {advice}") from error
+
+
+def _delimiter(header: str, path: str | os.PathLike[str]) -> str:
+    """The one that sets the record's fields apart. Other columns' names may hold any."""
+    cells = {delimiter: next(csv.reader([header], delimiter=delimiter), []) for delimiter in ",;\t"}
+    known = {delimiter: sum(cell.strip(' "').lower() in FIELDS for cell in row) for delimiter, row in cells.items()}
+    if not any(known.values()):
+        raise ValueError(f"{path}: its first line must name the columns, with commas, semicolons or tabs between them")
+    return max(known, key=known.__getitem__)
 
 
 def _parquet(path: str | os.PathLike[str]) -> Iterator[Row]:

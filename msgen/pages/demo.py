@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import gradio as gr
 
 from processing_msgen import check_text, load_photo, photo_size
+from processing_msgen.template_msgen import bare_explanation
 
 from ..pipeline import ExplainedVQAPipeline
 from .figures import TEMPLATES, Picture, data_address, figure, jpeg
@@ -71,7 +72,10 @@ class Demo:
 
     def record(self, turn: Turn, explanation: str, answer: str) -> str:
         """A link to the edited example, with an upright copy of the photo that has no EXIF data."""
-        text: dict[str, Any] = {"answer": check_text(answer, "answer"), "explanation": explanation.strip() or None}
+        text: dict[str, Any] = {
+            "answer": check_text(answer, "answer"),
+            "explanation": bare_explanation(explanation) or None,
+        }
         self.vqa.processor.encode_text([photo_size(turn.photo)], turn.question, **text)  # as training would read it
         photo = jpeg(load_photo(turn.photo), quality=95)
         name = f"{hashlib.sha256(photo).hexdigest()[:12]}.jpg"

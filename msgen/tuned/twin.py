@@ -12,6 +12,7 @@ from transformers.models.idefics3.modeling_idefics3 import Idefics3VisionAttenti
 from transformers.models.llama.modeling_llama import LlamaAttention, LlamaMLP
 from transformers.models.resnet.modeling_resnet import ResNetBottleNeckLayer, ResNetConvLayer, ResNetShortCut
 
+from modeling_msgen.heads_msgen import MSGeNSpeaker
 from modeling_msgen.layers_msgen import MSGeNAttention
 
 from ..hardware import fastest_dtype
@@ -78,13 +79,16 @@ def _fold_batch_norm(layer: Any) -> None:
         layer.convolution, layer.normalization = folded.to(memory_format=torch.channels_last), nn.Identity()
 
 
-def _quantise(twin: nn.Module) -> None:
-    for path, parent in list(twin.named_modules(prefix="twin")):
-        children: dict[str, Any] = parent._modules
-        names = [name for name in children if f"{path}.{name}".removeprefix("twin.").startswith(INT8_PARTS)]
-        for group in [SAME_INPUT.get(type(parent), ()), *((name,) for name in names)]:
-            if fits_int8(layers := [children[name] for name in group]):
-                children.update(zip(group, to_int8(layers), strict=True))
+def _quantise(parent: nn.Module, prefix: str = "") -> None:
+    """Adapters and parts from outside may read their layers' weights, so they are left alone."""
+    children: dict[str, Any] = parent._modules
+    names = [name for name in children if f"{prefix}{name}".startswith(INT8_PARTS)]
+    for group in [SAME_INPUT.get(type(parent), ()), *((name,) for name in names)]:
+        if fits_int8(layers := [children[name] for name in group]):
+            children.update(zip(group, to_int8(layers), strict=True))
+    for name, child in parent.named_children():
+        if not isinstance(child, BaseTunerLayer) and (name != "speaker" or type(child) is MSGeNSpeaker):
+            _quantise(child, f"{prefix}{name}.")
 
 
 def _cast(twin: nn.Module, dtype: torch.dtype) -> None:
