@@ -48,7 +48,7 @@ class MSGeNFusionLayer(MSGeNLayer):
         self.relative_bias = nn.Parameter(torch.empty(config.encoder_attention_heads, (2 * grid_size - 1) ** 2))
 
     def forward(self, states: torch.Tensor, padding: torch.Tensor | None) -> torch.Tensor:
-        bias = self._bias(states.shape[1])
+        bias = self.position_bias(states.shape[1])
         if not self.self_attn.goes_row_by_row(states):
             return self.feed_forward(self.self_attend(states, bias if padding is None else bias + padding))
         rows = []
@@ -62,7 +62,7 @@ class MSGeNFusionLayer(MSGeNLayer):
             )
         return torch.stack(rows)
 
-    def _bias(self, length: int) -> torch.Tensor:
+    def position_bias(self, length: int) -> torch.Tensor:
         """(1, heads, length, length), written in one pass, since it is many times the size of the states."""
         side, places = self.grid_size, torch.arange(self.grid_size, device=self.relative_bias.device)
         # The table is by (row_i - row_j, column_i - column_j). For each column_i, lay it out by (-rows, column_j).

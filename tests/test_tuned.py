@@ -93,7 +93,8 @@ def test_an_explanation_that_repeats_its_question_takes_few_passes():
 
 @needs_int8
 @pytest.mark.parametrize("rows", [1, 7, 130])
-def test_int8_survives_outliers_whatever_the_kernel_or_the_batch(rows):
+def test_int8_survives_outliers_whatever_the_kernel_or_the_batch(rows, monkeypatch):
+    monkeypatch.setattr(int8, "PIECE", 10_000)
     torch.manual_seed(rows)
     layers = [nn.Linear(256, 96), nn.Linear(256, 33, bias=False)]
     inputs = torch.randn(rows, 256) * torch.logspace(0, 3, rows)[:, None]

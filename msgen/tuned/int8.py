@@ -19,6 +19,8 @@ WEIGHT_PEAK = 63
 INPUT_PEAK, INPUT_ZERO = 127, 128
 MIN_WEIGHTS = 2**18  # in a smaller layer, the conversions cost more than the product saves
 
+PIECE = 2**18
+
 type Product = Callable[[torch.Tensor], torch.Tensor]  # uint8 (rows, inputs) -> fp32 (rows, outputs)
 type Kernel = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], Product]  # from int8 weights, scales and a bias
 
@@ -78,6 +80,11 @@ def _turned(rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     return turned, turned.abs().amax(1, keepdim=True).clamp_min_(1e-30)
 
 
+def _pieces(rows: torch.Tensor) -> Sequence[torch.Tensor]:
+    """Small enough for their temporaries to stay in the processor's cache, and to need no fresh pages."""
+    return (rows,) if rows.numel() <= PIECE else rows.flatten(0, -2).split(1 + PIECE // rows.shape[-1])
+
+
 class Int8Linear(nn.Module):
     """One product for all of `layers`, which read the same input. Their outputs stand side by side."""
 
@@ -90,16 +97,19 @@ class Int8Linear(nn.Module):
         self.shift = torch.cat(biases).detach() if any(layer.bias is not None for layer in layers) else None
 
     def forward(self, inputs: torch.Tensor) -> torch.Tensor:
-        turned, peaks = _turned(inputs)
-        outputs = self.product(torch.addcdiv(self.rounding, turned, peaks, value=INPUT_PEAK, out=turned).byte())
+        parts = [
+            (torch.addcdiv(self.rounding, turned, peaks, value=INPUT_PEAK, out=turned).byte(), peaks)
+            for turned, peaks in map(_turned, _pieces(inputs))
+        ]
+        rows, peaks = parts[0] if len(parts) == 1 else map(torch.cat, zip(*parts, strict=True))
+        outputs = self.product(rows)
         outputs = outputs.mul_(peaks) if self.shift is None else torch.addcmul(self.shift, outputs, peaks, out=outputs)
         return outputs.view(*inputs.shape[:-1], -1)
 
     @staticmethod
     def _quantised(layer: nn.Linear) -> tuple[torch.Tensor, ...]:
         parts = []
-        for rows in layer.weight.detach().split(256):  # these stay in the processor's cache
-            turned, peaks = _turned(rows)
+        for turned, peaks in map(_turned, _pieces(layer.weight.detach())):
             whole = turned.mul_(WEIGHT_PEAK / peaks).round_()
             parts.append((whole.char(), peaks[:, 0] / (WEIGHT_PEAK * INPUT_PEAK), whole.sum(1)))
         return tuple(torch.cat(part) for part in zip(*parts, strict=True))

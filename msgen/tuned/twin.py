@@ -1,7 +1,9 @@
 """A second set of modules over the model's own weights, with faster layers in some places."""
 
 import copy
+import functools
 import itertools
+import weakref
 from typing import Any
 
 import torch
@@ -12,6 +14,7 @@ from transformers.models.idefics3.modeling_idefics3 import Idefics3VisionAttenti
 from transformers.models.llama.modeling_llama import LlamaAttention, LlamaMLP
 from transformers.models.resnet.modeling_resnet import ResNetBottleNeckLayer, ResNetConvLayer, ResNetShortCut
 
+from modeling_msgen.encoder_msgen import MSGeNFusionLayer
 from modeling_msgen.heads_msgen import MSGeNSpeaker
 from modeling_msgen.layers_msgen import MSGeNAttention
 
@@ -56,6 +59,8 @@ def make_twin(model: Any, lossless: bool) -> Any:
             _fold_batch_norm(layer)
         if isinstance(layer, ResNetConvLayer | ResNetBottleNeckLayer) and isinstance(layer.activation, nn.ReLU):
             layer.activation.inplace = True
+        if isinstance(layer, MSGeNFusionLayer):
+            _keep_bias(layer)
     if lossless or model.dtype != torch.float32:  # a caller who chose a precision keeps it
         return twin
     if model.device.type == "cpu" and has_int8():
@@ -77,6 +82,12 @@ def _fold_batch_norm(layer: Any) -> None:
     if type(layer.convolution) is nn.Conv2d and type(layer.normalization) is nn.BatchNorm2d:
         folded: Any = nn.utils.fuse_conv_bn_eval(layer.convolution, layer.normalization)
         layer.convolution, layer.normalization = folded.to(memory_format=torch.channels_last), nn.Identity()
+
+
+def _keep_bias(layer: Any) -> None:
+    """Words have none, so the bias of a longer input serves a shorter one."""
+    build = functools.lru_cache(1)(functools.partial(type(layer).position_bias, weakref.proxy(layer)))
+    layer.position_bias = lambda length: build(length - length % -64)[..., :length, :length]
 
 
 def _quantise(parent: nn.Module, prefix: str = "") -> None:
