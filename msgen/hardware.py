@@ -4,11 +4,15 @@ import torch
 
 
 def fastest_dtype(use_cpu: bool) -> torch.dtype:
-    """bf16 where the processor multiplies it natively. Elsewhere it is several times slower than fp32."""
+    """bf16 where the processor multiplies it natively. Elsewhere it is slower than fp32."""
     if not use_cpu and torch.cuda.is_available():
         is_native = torch.cuda.is_bf16_supported(including_emulation=False)
     else:
-        is_native = any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
+        has = torch.cpu.get_capabilities()
+        # Intel's AVX-512 has the instruction, but runs large products at half the speed of fp32.
+        is_native = (
+            has.get("amx_bf16") or has.get("bf16") or (has.get("avx512_bf16") and "Intel" not in has["cpu_name"])
+        )
     return torch.bfloat16 if is_native else torch.float32
 
 

@@ -185,9 +185,17 @@ def test_recipes_are_read_as_people_write_them(tmp_path):
     assert (args.learning_rate, args.save_strategy, settings) == (1e-4, "no", {"dropout": 0.05})
 
 
-@pytest.mark.parametrize("is_native", [False, True])
-def test_a_recipe_can_leave_bf16_to_the_processor(is_native, tmp_path, monkeypatch):
-    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx2": True, "avx512_bf16": is_native})
+@pytest.mark.parametrize(
+    ("name", "feature", "is_native"),
+    [
+        ("AMD EPYC", "avx2", False),
+        ("AMD EPYC", "avx512_bf16", True),
+        ("Intel Xeon", "avx512_bf16", False),
+        ("Intel Xeon", "amx_bf16", True),
+    ],
+)
+def test_a_recipe_can_leave_bf16_to_the_processor(name, feature, is_native, tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"cpu_name": name, feature: True})
     (path := tmp_path / "recipe.yaml").write_text("bf16: auto\nuse_cpu: true\n")
     assert parse_arguments([str(path)])[3].bf16 == is_native
     assert not parse_arguments([str(path), "--bf16", "false"])[3].bf16

@@ -7,7 +7,6 @@ Each row has its own scale, so a result does not depend on the rest of its batch
 
 import functools
 import platform
-import timeit
 from collections.abc import Callable, Sequence
 
 import torch
@@ -55,17 +54,10 @@ def as_convolution(weights: torch.Tensor, scales: torch.Tensor, bias: torch.Tens
     return product
 
 
-@functools.cache
 def fastest_kernel() -> Kernel:
-    """Their sums are exact, so the choice changes only the speed."""
-    weights, scales = torch.ones(1024, 1024, dtype=torch.int8), torch.ones(1024)
-    batches = [torch.ones(rows, 1024, dtype=torch.uint8) for rows in (1, 1, 5, 5, 64)]
-
-    def seconds(kernel: Kernel) -> float:
-        product = kernel(weights, scales, scales)
-        return sum(min(timeit.repeat(functools.partial(product, rows), number=1, repeat=5)) for rows in batches)
-
-    return min(as_matmul, as_convolution, key=seconds)
+    """Their sums are exact, so the choice changes only the speed. With AVX-512, the convolution can crawl."""
+    has = torch.cpu.get_capabilities()
+    return as_matmul if has.get("avx512_f") or has.get("avx_vnni") else as_convolution
 
 
 @functools.cache
