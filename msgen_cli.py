@@ -1,6 +1,7 @@
 """The `msgen` command. Its parser stands outside the package, so that help does not wait for torch."""
 
 import argparse
+import atexit
 import gc
 import sys
 from collections.abc import Sequence
@@ -21,6 +22,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         import msgen  # noqa: F401
 
         gc.freeze()
+        atexit.register(gc.unfreeze)  # or extensions report them as leaks
         gc.enable()
     from msgen.cli import run
 
@@ -78,7 +80,9 @@ def _running_flags() -> argparse.ArgumentParser:
     flags.add_argument("--base", help="for an adapter: where its base is, if not where it was in training")
     flags.add_argument("--device", help="such as cpu or cuda:1 (default: an accelerator if there is one)")
     flags.add_argument(
-        "--optimize", choices=("all", "lossless", "none"), help="the tuned path (default: all; lossless to evaluate)"
+        "--optimize",
+        choices=("all", "lossless", "none"),
+        help="the tuned path (default: all; lossless to evaluate, or to ask without --audit)",
     )
     flags.add_argument("--seed", type=int, help="for sampling")
     flags.add_argument(*_spellings("num_beams"), type=_positive, help="search with this many beams")

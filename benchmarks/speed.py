@@ -168,7 +168,8 @@ class Sides(ExitStack):
 def time_generation(sides: Sides, args: argparse.Namespace) -> None:
     for name, search in SEARCHES.items():
         names = ("stock", "plain", "tuned", "florence")
-        rounds = [[sides.run(side, generate, *search) for side in names] for _ in range(1 + args.repeats)]
+        count = args.repeats * (3 if search[0] == 1 else 1)  # short rounds are noisier
+        rounds = [[sides.run(side, generate, *search) for side in names] for _ in range(1 + count)]
         sides.report(name, {side: [taken[index] for taken in rounds[1:]] for index, side in enumerate(names)})
 
 

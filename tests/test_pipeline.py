@@ -76,6 +76,13 @@ def test_importing_msgen_is_enough_and_help_needs_no_torch():
         subprocess.run([sys.executable, "-c", script], check=True, capture_output=True)
 
 
+def test_the_command_prints_nothing_but_its_error():
+    script = "import msgen_cli; raise SystemExit(msgen_cli.main(['ask', 'missing.jpg', 'Why?']))"
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (1, "")
+    assert done.stderr == "msgen: error: cannot read the photo missing.jpg: No such file or directory\n"
+
+
 def test_a_saved_pipeline_keeps_its_template(tmp_path):
     model, processor = make_model(order="alpha")
     original = msgen.ExplainedVQAPipeline(model, processor=processor, device="cpu")

@@ -113,7 +113,9 @@ def _load(args: argparse.Namespace) -> tuple[ExplainedVQAPipeline, dict[str, Any
         torch.empty(0, device=args.device)
     except (RuntimeError, AssertionError) as error:
         raise ValueError(f"cannot use --device {args.device}: {error}") from error
-    optimize = OPTIMIZE[args.optimize or ("lossless" if args.command == "evaluate" else "all")]
+    # Converting the weights to int8 takes longer than it saves on one photo.
+    is_exact = args.command == "evaluate" or (args.command == "ask" and not args.audit)
+    optimize = OPTIMIZE[args.optimize or ("lossless" if is_exact else "all")]
     fitted = vars(args).get("calibration")
     vqa = load(args.model, device=args.device, base=args.base, optimize=optimize, calibration=fitted)
     if args.seed is not None:
