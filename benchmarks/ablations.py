@@ -97,7 +97,9 @@ def run(args: argparse.Namespace, variant: str, seed: int) -> dict[str, Any]:
             overrides = ["--config_overrides", *(f"{key}={value}" for key, value in changes.items())] * bool(changes)
             train([str(RECIPE), *(f"--{name}={value}" for name, value in flags.items()), *overrides])
         records = list(read_records(data / "test.jsonl"))
-        predictions = list(predict(msgen.load(start), records, 256, max_length=recipe["generation_max_length"]))
+        predictions = list(
+            predict(msgen.load(start, optimize="lossless"), records, 256, max_length=recipe["generation_max_length"])
+        )
     state = json.loads((start / "trainer_state.json").read_bytes())
     size = recipe["per_device_train_batch_size"]
     curve = [entry | {"examples": size * entry["step"]} for entry in state["log_history"] if "eval_loss" in entry]

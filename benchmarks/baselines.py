@@ -72,7 +72,7 @@ def main() -> None:
     parser.add_argument("--dtype", default="float32")
     args = parser.parse_args()
 
-    vqa = msgen.load(args.model, dtype=args.dtype, batch_size=32)
+    vqa = msgen.load(args.model, dtype=args.dtype, optimize="lossless", batch_size=32)
     train = [record for path in args.train for record in read_records(path)]
     medians = median_boxes(train)
     usual: dict[str, Counter[str]] = defaultdict(Counter)  # by question, and by type for a question never trained on

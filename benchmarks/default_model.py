@@ -94,7 +94,7 @@ def main() -> None:
         replies = donor.reply([Prompt(record["image"], record["question"] + BRIEF) for record in sets["questions"]], 12)
         return report_questions([(q, {"answer": a}) for q, a in zip(sets["questions"], replies, strict=True)])
 
-    vqa, kept = msgen.load(args.model, dtype=args.dtype, batch_size=32), []
+    vqa, kept = msgen.load(args.model, dtype=args.dtype, optimize="lossless", batch_size=32), []
     for name, records in sets.items():
         records.sort(key=lambda record: record["image"])  # a batch encodes each run of one photo once
         results: Any = tqdm(vqa(iter(records), direct=args.direct), total=len(records), disable=None) if records else []

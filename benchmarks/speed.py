@@ -13,6 +13,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import timeit
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
@@ -219,10 +220,27 @@ def time_commands(sides: Sides, args: argparse.Namespace) -> None:
     sides.report("a first msgen ask", {"stock": list(theirs), "tuned": list(ours)})
 
 
+@torch.no_grad()
+def time_machine(sides: Sides, args: argparse.Namespace) -> None:
+    """The processor's best rates, from which the least time for each row follows."""
+    from msgen.tuned import int8
+
+    weights, rows, large = torch.ones(3072, 768), torch.ones(2048, 768), torch.ones(2**17, 2048)
+    operations, work = 2 * len(rows) * weights.numel(), {}
+    work["GFLOP/s in fp32"] = operations, functools.partial(torch.mm, rows, weights.T, out=torch.ones(2048, 3072))
+    work["GB/s read"] = large.nbytes, functools.partial(torch.mv, large, large[0])
+    if int8.has_int8():
+        product = int8.fastest_kernel()(weights.char(), torch.ones(3072), torch.ones(3072))
+        work["GOP/s in int8"] = operations, functools.partial(product, rows.byte())
+    for unit, (amount, run) in work.items():
+        print(f"{amount / min(timeit.repeat(run, number=1, repeat=20)) / 1e9:.0f} {unit}")
+
+
 def main() -> None:
     from msgen.hardware import fastest_dtype, named_dtype
 
     parts = {"generate": time_generation, "train": time_training, "default": time_default, "commands": time_commands}
+    parts["machine"] = time_machine
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
     parser.add_argument(

@@ -80,10 +80,14 @@ class Proposals(NamedTuple):
     def logits(self, bins: torch.Tensor, num_bins: int, limit: int = 96) -> torch.Tensor:
         """Each edge given those before it in `bins`, from the best `limit` patches: (boxes, 4) -> (boxes, 4, bins)."""
         scores, edges, spreads = self._best(limit)
-        bumps = log_bump(cell_centres(num_bins, bins.device), edges[..., None], spreads[..., None]).log_softmax(-1)
-        agreement = bumps.take_along_dim(bins[:, None, :, None], -1)[..., 0]
-        weights = (scores[..., None] + agreement.cumsum(-1) - agreement).log_softmax(1)
-        return (weights[..., None] + bumps).logsumexp(1) + math.log(num_bins)
+        # exp(log_bump), in place: its tails are too heavy to underflow. (boxes, 4, patches, bins)
+        bumps = cell_centres(num_bins, bins.device) - edges.mT.contiguous()[..., None]
+        bumps = bumps.div_(math.sqrt(3) * spreads.mT[..., None]).square_().add_(1).pow_(-2)
+        totals = bumps.sum(-1)
+        agreement = (bumps.take_along_dim(bins[..., None, None], -1)[..., 0] / totals).log()
+        weights = (scores[:, None] + agreement.cumsum(1) - agreement).softmax(-1) / totals
+        with torch.autocast(bins.device.type, enabled=False):
+            return (num_bins * (weights[:, :, None] @ bumps)[:, :, 0]).log()
 
     def voted(self) -> Self:
         """For search. Each box is scored by its expected IoU, and moved to the mean of those that overlap it.
