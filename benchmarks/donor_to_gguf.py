@@ -69,7 +69,6 @@ def write_vision(path: Path, config: Any, weights: dict[str, Any]) -> None:
     writer.add_vision_image_mean([0.5] * 3)
     writer.add_vision_image_std([0.5] * 3)
     writer.add_vision_projector_scale_factor(config.scale_factor)
-    writer.add_vision_preproc_image_size(tower.image_size)
     writer.add_vision_use_gelu(True)
     finish(writer, weights, gguf.get_tensor_name_map(gguf.MODEL_ARCH.MMPROJ, tower.num_hidden_layers))
 
