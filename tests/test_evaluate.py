@@ -71,7 +71,7 @@ def test_a_model_scores_as_its_predictions_do_and_both_record_the_settings(check
     references, output = write_examples(tmp_path), tmp_path / "p.jsonl"
     flags = ["--model", str(checkpoint), "--num_beams", "2", "--max_new_tokens", "30", "--device", "cpu"]
     direct = evaluate(capsys, references, *flags)
-    assert main(["predict", str(references), "--output", str(output), *flags]) == 0
+    assert main(["predict", str(references), "--output", str(output), "--optimize", "lossless", *flags]) == 0
     assert evaluate(capsys, references, "--predictions", output) == direct
     settings = direct["settings"]
     assert (settings["checkpoint"], settings["precision"]) == (str(checkpoint), "float32")

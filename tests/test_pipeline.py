@@ -24,7 +24,8 @@ def vqa(checkpoint):
 
 
 def without_scores(result):
-    return {**result, "score": None, "regions": [{**region, "score": None} for region in result["regions"]]}
+    blank = {"score": None, "calibrated": None}
+    return result | blank | {"regions": [region | blank for region in result["regions"]]}
 
 
 @pytest.mark.parametrize("num_beams", [1, 3])

@@ -82,15 +82,15 @@ def test_a_resumed_adapter_ends_as_an_unbroken_one(recipe, tmp_path):
         assert_close(load_file(tmp_path / name / "adapter_model.safetensors"), expected)
 
 
-def test_a_trained_adapter_decodes_one_token_at_a_time(recipe, tmp_path):
+def test_a_trained_adapter_reads_each_token_once(recipe, tmp_path):
     assert main(["train", recipe, "--max_steps", "1"]) == 0
     model, processor = load_checkpoint(tmp_path / "run")
     lengths = []
     model.decoder.register_forward_hook(lambda module, args, output: lengths.append(output[0].shape[1]))
     batch = make_batch(processor)
-    model.generate(input_ids=batch["input_ids"], pixel_values=batch["pixel_values"], max_new_tokens=30)
+    ids = model.generate(input_ids=batch["input_ids"], pixel_values=batch["pixel_values"], max_new_tokens=30)
     assert len(lengths) > 1
-    assert set(lengths) == {1}
+    assert sum(lengths) < ids.shape[1]
 
 
 def test_an_adapter_from_a_bf16_run_refuses_another_donor(recipe, tmp_path):

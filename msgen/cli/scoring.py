@@ -34,6 +34,7 @@ def evaluate(args: argparse.Namespace) -> int:
         predictions = evaluation.in_order_of(records, list(evaluation.read_predictions(args.predictions)))
         file = settings_file(args.predictions)
         settings = json.loads(file.read_bytes()) if file.exists() else {}
+        settings.pop("records", None)  # a digest, for resuming
     rule = Placeholders(args.min_iou, args.placeholder, args.keep_labels)
     by = list(dict.fromkeys([*GROUP_FIELDS, *args.by]))
     scores = score_predictions(predictions, records, rule, concepts, by, () if args.no_java else JAVA_SCORES)
