@@ -1,4 +1,4 @@
-"""Time what surrounds the model, at a usual size and at ten times that. A ratio above ten would be a fault."""
+"""Time what surrounds the model, at a usual size and at ten times that."""
 
 import contextlib
 import io

@@ -74,7 +74,7 @@ def first_reference(record: Mapping[str, Any], field: str) -> str | None:
 def check_record(record: Mapping[str, Any], require_answer: bool) -> None:
     for field in ("image", "question"):
         if record.get(field) is None:
-            raise ValueError(f"{field!r} is missing; the fields are {list(record)}")
+            raise ValueError(f"{field!r} is missing or empty; the fields are {list(record)}")
     question = record["question"]
     if not isinstance(question, str) or not question.strip():
         raise ValueError(f"'question' must be text that is not empty, not {question!r}")
